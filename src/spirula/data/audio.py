@@ -1,0 +1,63 @@
+"""WAV and FLAC files. A row is one sample of every channel, with full scale at 1."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+
+from spirula.data.selection import Block, Rows, check_finite
+from spirula.errors import SpirulaError
+
+READ_ROWS = 16384
+MAX_WAV_BYTES = 2**32 - 2**16  # the format counts bytes in 32 bits, its header included
+UNKNOWN_SIZE = 0x7FFF0000  # a program that writes to a pipe declares at least this many bytes
+
+
+@contextmanager
+def open_audio(path: Path) -> Iterator[Any]:
+    try:
+        with soundfile.SoundFile(path) as audio:
+            # libsndfile shortens a WAV file that was cut off, and says so only in its log.
+            cut = re.search(r"^data : (\d+) \(should be \d+\)", audio.extra_info, re.MULTILINE)
+            if cut and int(cut[1]) < UNKNOWN_SIZE:
+                raise SpirulaError(f"{path} is damaged: it is shorter than its header says.")
+            yield audio
+    except soundfile.LibsndfileError as error:
+        raise SpirulaError(f"{path} is damaged or is not audio: {error.error_string}") from error
+
+
+def read_audio(path: Path, rows: Rows) -> Iterator[Block]:
+    with open_audio(path) as audio:
+        rows.check_length(path, audio.frames)
+        stop = rows.stop or audio.frames
+        if rows.start:
+            audio.seek(rows.start)
+        for first in range(rows.start, stop, READ_ROWS):
+            count = min(READ_ROWS, stop - first)
+            block = audio.read(count, dtype="float64", always_2d=True)
+            if len(block) < count:
+                raise SpirulaError(f"{path} is damaged: it is shorter than its header says.")
+            check_finite(path, "the audio", block, first)
+            yield block
+
+
+def write_audio(
+    path: Path, channels: int, blocks: Iterable[NDArray[Any]], rate: int, destination: Path
+) -> int:
+    """Write 32-bit floats, which never clip. Messages name `destination`, as the user does."""
+    count = 0
+    try:
+        with soundfile.SoundFile(path, "w", rate, channels, "FLOAT", format="WAV") as audio:
+            for block in blocks:
+                count += len(block)
+                if 4 * channels * count > MAX_WAV_BYTES:
+                    raise SpirulaError(f"{destination} would pass the 4 GiB that WAV can hold.")
+                audio.write(block.astype(np.float32, copy=False))
+    except soundfile.LibsndfileError as error:
+        raise SpirulaError(f"Cannot write {destination}: {error.error_string}") from error
+    return count
