@@ -1,0 +1,5 @@
+import sys
+
+from spirula.cli import main
+
+sys.exit(main())

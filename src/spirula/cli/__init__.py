@@ -1,0 +1,33 @@
+"""The `spirula` command."""
+
+import sys
+from collections.abc import Sequence
+
+import tyro
+
+from spirula.cli import commands
+from spirula.errors import SpirulaError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status. Bad input gets a message, not a traceback."""
+    try:
+        command = tyro.cli(
+            commands.Command,  # type: ignore[call-overload]
+            args=arguments,
+            prog="spirula",
+            description="Sequence models that train in parallel and run as an exact stream.",
+            config=(
+                tyro.conf.OmitSubcommandPrefixes,
+                tyro.conf.OmitArgPrefixes,
+                tyro.conf.FlagCreatePairsOff,
+            ),
+        )
+        command.execute()
+    except (SpirulaError, OSError) as error:
+        print(f"spirula: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("spirula: interrupted. A fit can go on with --resume.", file=sys.stderr)
+        return 130
+    return 0

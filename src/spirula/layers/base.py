@@ -1,0 +1,162 @@
+"""What every layer offers, and the checks of its input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from spirula import ops
+from spirula.errors import SpirulaError, check_count
+from spirula.layers.state import State
+
+
+class Layer(nn.Module, ABC):
+    """A module on (batch, time, channels) that runs whole, in chunks or step by step alike.
+
+    `lengths` (batch,) counts the real steps of each row. The rest is padding: it may hold anything,
+    changes nothing, and comes out as zeros. `reset` is a boolean (batch, time): a marked row
+    forgets its past before it reads that input.
+    """
+
+    in_channels: int | None  # None where any number will do
+    out_channels: int | None
+
+    @property
+    @abstractmethod
+    def receptive_field(self) -> float:
+        """How many inputs, the current one included, can reach an output. It may be infinite."""
+
+    @abstractmethod
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor: ...
+
+    @abstractmethod
+    def _init_state(self, batch_size: int) -> State: ...
+
+    @abstractmethod
+    def _chunk(
+        self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]: ...
+
+    def check_streamable(self) -> None:
+        """Raise if chunks and steps could not give the outputs of `forward`."""
+
+    def forward(
+        self, x: Tensor, lengths: Tensor | None = None, reset: Tensor | None = None
+    ) -> Tensor:
+        """Whole sequences (batch, time, channels), from rest."""
+        check_input(x, ("batch", "time"), self.in_channels)
+        return self._forward(x, _checked_lengths(lengths, x), checked_reset(reset, x))
+
+    def init_state(self, batch_size: int) -> State:
+        """The state at rest."""
+        self.check_streamable()
+        return self._init_state(check_count("batch_size", batch_size, 0))
+
+    def chunk(
+        self, x: Tensor, state: State, lengths: Tensor | None = None, reset: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """The next steps (batch, time, channels), of any length. `state` is left as it was."""
+        check_input(x, ("batch", "time"), self.in_channels)
+        self.check_streamable()
+        return self._chunk(x, state, _checked_lengths(lengths, x), checked_reset(reset, x))
+
+    def step(self, x: Tensor, state: State, reset: Tensor | None = None) -> tuple[Tensor, State]:
+        """One step: x is (batch, channels) and `reset` is (batch,). `Stream` is much faster."""
+        check_input(x, ("batch",), self.in_channels)
+        reset = checked_reset(reset, x)
+        y, state = self.chunk(x[:, None], state, None, None if reset is None else reset[:, None])
+        return y[:, 0], state
+
+
+class Composite(Layer):
+    """A layer made of others. Its `flow` is written once, and serves every way of running it."""
+
+    @abstractmethod
+    def parts(self) -> list[Layer]:
+        """The layers that `flow` goes through, in order, once for each use."""
+
+    @abstractmethod
+    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+        """The output for x. Parts are applied by `through`; all else acts on each step alone."""
+
+    @property
+    def receptive_field(self) -> float:
+        return 1 + sum(part.receptive_field - 1 for part in self.parts())
+
+    def check_streamable(self) -> None:
+        for part in self.parts():
+            part.check_streamable()
+
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        # NaN in the padding would reach the gradients of weights that act on each step.
+        y = self.flow(ops.clear_padding(x, lengths), lambda part, x: part(x, lengths, reset))
+        return ops.clear_padding(y, lengths)
+
+    def _init_state(self, batch_size: int) -> State:
+        return tuple(part._init_state(batch_size) for part in self.parts())
+
+    def _chunk(
+        self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]:
+        if not isinstance(state, tuple) or len(state) != len(self.parts()):
+            raise SpirulaError(f"This is not a state of this {type(self).__name__}.")
+        states: list[State] = []
+
+        def through(part: Layer, x: Tensor) -> Tensor:
+            y, after = part.chunk(x, state[len(states)], lengths, reset)
+            states.append(after)
+            return y
+
+        y = self.flow(ops.clear_padding(x, lengths), through)
+        return ops.clear_padding(y, lengths), tuple(states)
+
+
+def check_input(x: object, axes: tuple[str, ...], channels: int | None) -> None:
+    """`channels=None` also admits token ids, which have no channel axis."""
+    if not isinstance(x, Tensor):
+        raise SpirulaError(f"The input must be a tensor, not {type(x).__name__}.")
+    if channels is None and not x.is_floating_point() and x.dim() == len(axes):
+        return
+    if x.dim() != len(axes) + 1 or (channels is not None and x.shape[-1] != channels):
+        expected = ", ".join((*axes, str(channels or "channels")))
+        raise SpirulaError(f"Expected an input of shape ({expected}), not {tuple(x.shape)}.")
+    if not x.is_floating_point():
+        raise SpirulaError(f"The input must be a real floating-point tensor, not {x.dtype}.")
+
+
+def check_state(state: object, *shapes: tuple[int | None, ...]) -> None:
+    """`state` must be a tuple of tensors of these shapes, where None is any size."""
+    parts = state if isinstance(state, tuple) else ()
+    if len(parts) != len(shapes) or not all(
+        isinstance(part, Tensor)
+        and part.dim() == len(shape)
+        and all(want is None or want == size for want, size in zip(shape, part.shape, strict=True))
+        for part, shape in zip(parts, shapes, strict=True)
+    ):
+        raise SpirulaError(
+            f"Expected a state with tensors of shapes {list(shapes)}. "
+            "Make it with this layer's init_state, for this batch size."
+        )
+
+
+def checked_reset(reset: object, x: Tensor) -> Tensor | None:
+    if reset is None:
+        return None
+    shape = x.shape[:-1] if x.is_floating_point() else x.shape
+    if not isinstance(reset, Tensor) or reset.dtype != torch.bool or reset.shape != shape:
+        raise SpirulaError(f"reset must be a boolean tensor of shape {tuple(shape)}.")
+    return reset.to(x.device)
+
+
+def _checked_lengths(lengths: object, x: Tensor) -> Tensor | None:
+    if lengths is None:
+        return None
+    batch, time = x.shape[:2]
+    given = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths)
+    if given.shape != (batch,) or given.dtype not in (torch.int64, torch.int32, torch.int16):
+        raise SpirulaError(f"lengths must hold one whole number for each of the {batch} rows.")
+    # On an accelerator this check would stall the host.
+    if given.is_cpu and ops.has_values(given) and ((given < 0) | (given > time)).any():
+        raise SpirulaError(f"lengths must be from 0 to {time}, the input's length.")
+    return given.to(x.device, torch.int64).clamp(0, time)

@@ -1,0 +1,64 @@
+"""A module's structure as plain data. Only listed classes are built, so loading runs no code."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from spirula.errors import SpirulaError
+from spirula.layers import RTF, Sequential
+from spirula.models.block import Block
+from spirula.models.signal import SignalModel
+
+# Each keeps its constructor's arguments as attributes of the same names.
+_OURS = (RTF, Sequential, Block, SignalModel)
+_TORCH = (
+    *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential),
+    *(nn.ELU, nn.GELU, nn.GLU, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.SiLU, nn.Sigmoid, nn.Tanh),
+    *(nn.LogSoftmax, nn.Softmax, nn.Softplus),
+)
+_NAMES: dict[type, str] = {kind: kind.__name__ for kind in _OURS}
+_NAMES |= {kind: f"torch.{kind.__name__}" for kind in _TORCH}
+_CLASSES = {name: kind for kind, name in _NAMES.items()}
+
+
+def describe(module: nn.Module) -> dict[str, Any]:
+    kind = type(module)
+    if kind not in _NAMES:
+        raise SpirulaError(
+            f"Cannot save a {kind.__name__}: a model folder holds only {', '.join(_CLASSES)}. "
+            "Save this model's state_dict() instead."
+        )
+    if isinstance(module, Sequential | nn.Sequential):
+        return {"type": _NAMES[kind], "modules": [describe(inner) for inner in module]}
+    arguments = {}
+    for name in _argument_names(kind):
+        value = getattr(module, name)
+        if name == "bias":
+            value = value is not None
+        arguments[name] = describe(value) if isinstance(value, nn.Module) else value
+    return {"type": _NAMES[kind], "arguments": arguments}
+
+
+def build(blueprint: dict[str, Any]) -> nn.Module:
+    if blueprint["type"] not in _CLASSES:
+        raise SpirulaError(f"there is no module type {blueprint['type']!r}")
+    kind = _CLASSES[blueprint["type"]]
+    arguments = {
+        name: build(value) if isinstance(value, dict) else value
+        for name, value in blueprint.get("arguments", {}).items()
+    }
+    if unknown := arguments.keys() - set(_argument_names(kind)):
+        raise SpirulaError(f"{blueprint['type']} takes no {', '.join(sorted(unknown))}")
+    module: nn.Module = kind(*map(build, blueprint.get("modules", ())), **arguments)
+    return module
+
+
+def _argument_names(kind: type) -> list[str]:
+    return [
+        name
+        for name, argument in inspect.signature(kind).parameters.items()
+        if argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY)
+        and name not in ("device", "dtype")
+        and not name.startswith("_")
+    ]

@@ -1,0 +1,81 @@
+"""A model on disk: `config.json`, and the safetensors file that it names.
+
+The weights' file is named by its hash and the config is replaced last, in one rename. So a save
+that stops anywhere leaves the old model whole, and a load notices any damage.
+"""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from spirula.errors import SpirulaError
+from spirula.files import atomic_path
+from spirula.models.blueprint import build, describe
+
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write a model to a new or empty folder. `overwrite` replaces the model in a folder."""
+    folder, blueprint = Path(folder), describe(model)
+    if not overwrite:
+        check_unused(folder, "pass overwrite=True")
+    previous = _read_config(folder)[1] if (folder / CONFIG).exists() else None
+    weights = safetensors.torch.save(
+        {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
+    )
+    name = _name_of(weights)
+    config = {"format_version": FORMAT_VERSION, "weights": name, "model": blueprint}
+    with atomic_path(folder / CONFIG, overwrite=True) as new_config:
+        new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        with atomic_path(folder / name, overwrite=True) as new_weights:
+            new_weights.write_bytes(weights)
+    if previous not in (None, folder / name):
+        previous.unlink(missing_ok=True)
+
+
+def load(folder: str | os.PathLike[str]) -> nn.Module:
+    """The saved model, on the CPU and in evaluation mode."""
+    folder = Path(folder)
+    blueprint, path = _read_config(folder)
+    if not path.is_file() or _name_of(weights := path.read_bytes()) != path.name:
+        raise SpirulaError(f"{path} is missing or damaged.")
+    try:
+        with torch.device("meta"):  # nothing is allocated for sizes that the weights do not have
+            model = build(blueprint)
+        tensors = {name: value.clone() for name, value in safetensors.torch.load(weights).items()}
+        model.load_state_dict(tensors, assign=True)
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise SpirulaError(f"{folder / CONFIG} does not describe its weights: {error}") from error
+    return model.eval()
+
+
+def check_unused(folder: Path, remedy: str) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise SpirulaError(f"{folder} already exists. Choose another folder, or {remedy}.")
+
+
+def _name_of(weights: bytes) -> str:
+    return f"weights-{hashlib.sha256(weights).hexdigest()[:16]}.safetensors"
+
+
+def _read_config(folder: Path) -> tuple[dict[str, object], Path]:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise SpirulaError(f"{folder} is not a model: it has no {CONFIG}.")
+    try:
+        config = json.loads(path.read_bytes())
+        if (version := config["format_version"]) == FORMAT_VERSION:
+            return config["model"], folder / Path(config["weights"]).name
+    except (KeyError, TypeError, ValueError) as error:
+        raise SpirulaError(f"{path} is damaged, or is not a Spirula model's.") from error
+    raise SpirulaError(
+        f"{folder} has format version {version}, and this release reads version {FORMAT_VERSION}. "
+        "Upgrade Spirula."
+    )

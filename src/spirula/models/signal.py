@@ -1,0 +1,80 @@
+"""A model of a dynamic system: measured inputs in, measured outputs out."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from spirula.errors import check_count
+from spirula.layers import RTF, Composite, Layer, Sequential
+from spirula.models.block import Block
+
+
+class Scaling(nn.Module):
+    """Between the data's units and zero mean, unit spread."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        # In float64, a small signal survives on a large offset.
+        self.register_buffer("mean", torch.zeros(channels, dtype=torch.float64))
+        self.register_buffer("spread", torch.ones(channels, dtype=torch.float64))
+
+    def fit(self, data: Tensor) -> None:
+        """data is (time, channels). A constant channel keeps its scale."""
+        self.mean.copy_(data.mean(0))
+        self.spread.copy_(torch.where(data.amax(0) > data.amin(0), data.std(0), 1.0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.spread
+
+    def undo(self, x: Tensor) -> Tensor:
+        return x * self.spread + self.mean
+
+
+class SignalModel(Composite):
+    """Residual RTF blocks between two linear maps, in the data's own units.
+
+    At rest, the model has seen inputs at their training mean. `inputs` and `targets` name the
+    columns; `sample_rate` is set for a model of audio.
+    """
+
+    in_channels: int
+    out_channels: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        *,
+        width: int = 16,
+        blocks: int = 4,
+        state_size: int = 16,
+        trunc_len: int = 1024,
+        ceiling: float = 6.0,
+        inputs: Sequence[str] = (),
+        targets: Sequence[str] = (),
+        sample_rate: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.inputs, self.targets, self.sample_rate = list(inputs), list(targets), sample_rate
+        self.in_channels = check_count("in_channels", in_channels)
+        self.out_channels = check_count("out_channels", out_channels)
+        self.width, self.blocks = check_count("width", width), check_count("blocks", blocks)
+        self.state_size, self.trunc_len, self.ceiling = state_size, trunc_len, ceiling
+        self.input_scaling = Scaling(self.in_channels)
+        self.target_scaling = Scaling(self.out_channels)
+        self.network = Sequential(
+            nn.Linear(self.in_channels, width),
+            *(Block(RTF(width, state_size, trunc_len, ceiling=ceiling)) for _ in range(blocks)),
+            nn.Linear(width, self.out_channels),
+        )
+
+    def parts(self) -> list[Layer]:
+        return [self.network]
+
+    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+        scaled = self.input_scaling(x).to(next(self.network.parameters()).dtype)
+        return self.target_scaling.undo(through(self.network, scaled)).to(x.dtype)

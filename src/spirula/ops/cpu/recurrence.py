@@ -1,0 +1,280 @@
+"""The recurrence w = x / A, y = B w, in float64, with one channel in each lane.
+
+Buffers are (time, lanes). Forward, backward and the coefficients' gradients are all one sliding
+product, which makes eight outputs for each two loads.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spirula.ops.cpu import runtime
+from spirula.ops.cpu.jit import Array, inline, kernel, routine
+from spirula.ops.cpu.runtime import aligned, array
+from spirula.ops.cpu.segments import find_segments
+from spirula.ops.cpu.simd import WIDE, Vector, load, load_some, registers, splat, store, store_some
+
+_BLOCK = 8
+_LIVE_STEPS = 64  # how far a live history slides before it moves back
+
+
+@inline
+def _slide(u: Array, last: int, count: int, v: Array, at: int, sums: Vector) -> None:
+    """sums[i] = sum over j < count of u[last - j] * v[at + i + j], for a block of i."""
+    window = registers(splat(u, 0))
+    for i in range(_BLOCK):
+        sums[i] = splat(u, 0)
+    for i in range(1, _BLOCK):
+        window[i] = load(v, (at + i - 1) * WIDE)
+    for j in range(count):
+        for i in range(_BLOCK - 1):
+            window[i] = window[i + 1]
+        window[_BLOCK - 1] = load(v, (at + j + _BLOCK - 1) * WIDE)
+        factor = load(u, (last - j) * WIDE)
+        for i in range(_BLOCK):
+            sums[i] = sums[i] + factor * window[i]
+
+
+@inline
+def _dot(u: Array, last: int, count: int, v: Array, at: int) -> Vector:
+    """The first of `_slide`'s sums."""
+    sums = registers(splat(u, 0))
+    for i in range(4):
+        sums[i] = splat(u, 0)
+    for j in range(0, count - 3, 4):
+        for i in range(4):
+            sums[i] = sums[i] + load(u, (last - j - i) * WIDE) * load(v, (at + j + i) * WIDE)
+    for j in range(count - count % 4, count):
+        sums[0] = sums[0] + load(u, (last - j) * WIDE) * load(v, (at + j) * WIDE)
+    return sums[0] + sums[1] + (sums[2] + sums[3])
+
+
+@routine
+def _accumulate(out: Array, sign: float, u: Array, last: int, count: int, v: Array) -> None:
+    """Add `sign` times the sliding product of u and v to all of `out`."""
+    sums, whole = registers(splat(u, 0)), len(out) - len(out) % _BLOCK
+    for t in range(0, whole, _BLOCK):
+        _slide(u, last, count, v, t, sums)
+        for i in range(_BLOCK):
+            store(out, (t + i) * WIDE, load(out, (t + i) * WIDE) + sums[i] * sign)
+    for t in range(whole, len(out)):
+        store(out, t * WIDE, load(out, t * WIDE) + _dot(u, last, count, v, t) * sign)
+
+
+@routine
+def _divide(w: Array, a: Array, order: int) -> None:
+    """w holds `order` past values and then inputs, which become input / A."""
+    sums, fresh = registers(splat(w, 0)), registers(splat(w, 0))
+    length = len(w) - order
+    whole = length - length % _BLOCK
+    for t in range(0, whole, _BLOCK):
+        for i in range(_BLOCK):
+            fresh[i] = load(w, (order + t + i) * WIDE)
+            store(w, (order + t + i) * WIDE, splat(w, 0))
+        _slide(a, order, order, w, t, sums)
+        for i in range(_BLOCK):
+            fresh[i] = fresh[i] - sums[i]
+        for i in range(_BLOCK):  # what the block's own values add to its later ones
+            store(w, (order + t + i) * WIDE, fresh[i])
+            for later in range(_BLOCK):
+                if later > i:
+                    fresh[later] = fresh[later] - load(a, (later - i) * WIDE) * fresh[i]
+    for t in range(whole, length):
+        at = (order + t) * WIDE
+        store(w, at, load(w, at) - _dot(a, order, order, w, t))
+
+
+@inline
+def _clear(buffer: Array) -> None:
+    for t in range(len(buffer)):
+        store(buffer, t * WIDE, splat(buffer, 0))
+
+
+@inline
+def _read(buffer: Array, x: Array, row: int, direction: int, channel: int) -> None:
+    """Fill the buffer from x (rows, channels), from `row` on, forwards or backwards."""
+    channels = x.shape[-1]
+    for t in range(len(buffer)):
+        at = (row + direction * t) * channels + channel
+        store(buffer, t * WIDE, load_some(buffer, x, at, channels - channel))
+
+
+@inline
+def _write(buffer: Array, x: Array, row: int, direction: int, channel: int) -> None:
+    channels = x.shape[-1]
+    for t in range(len(buffer)):
+        at = (row + direction * t) * channels + channel
+        store_some(x, at, channels - channel, load(buffer, t * WIDE))
+
+
+@routine
+def _filter(x: Array, y: Array, row: int, tile: int, filters: Array, w: Array, out: Array) -> None:
+    """Filter len(out) rows of one tile. w holds the past, and has room for that many more."""
+    order = len(w) - len(out)
+    _read(w[order:], x, row, 1, tile * WIDE)
+    _divide(w, filters[tile, 1], order)
+    _clear(out)
+    _accumulate(out, 1.0, filters[tile, 0], order, order + 1, w)
+    _write(out, y, row, 1, tile * WIDE)
+
+
+@inline
+def _begin(w: Array, state: Array, row: int, tile: int, is_reset: bool) -> None:
+    if is_reset:
+        _clear(w)
+    else:
+        _read(w, state, row * len(w), 1, tile * WIDE)
+
+
+@kernel
+def _recur(
+    x: Array, y: Array, filters: Array, state: Array, final: Array, segments: Array,
+    time: int, order: int, start: int, stop: int, space: Array,
+) -> None:  # fmt: skip
+    """Tiles [start, stop) of some whole rows. States are (batch * order, channels)."""
+    for tile in range(start, stop):
+        for index in range(len(segments)):
+            first, length, is_reset = segments[index, 0], segments[index, 1], segments[index, 2]
+            w, row = space[0, : order + length], first // time
+            _begin(w[:order], state, row, tile, is_reset)
+            _filter(x, y, first, tile, filters, w, space[1, :length])
+            if index + 1 == len(segments) or segments[index + 1, 0] // time != row:
+                _write(w[length:], final, row * order, 1, tile * WIDE)
+
+
+@kernel
+def _recur_backward(
+    x: Array, dy: Array, dx: Array, filters: Array, dfilters: Array, state: Array, dfinal: Array,
+    dstate: Array, segments: Array, time: int, order: int, start: int, stop: int, space: Array,
+) -> None:  # fmt: skip
+    """The same filter on reversed time. `dfilters` comes out with its coefficients reversed."""
+    for tile in range(start, stop):
+        b, a, channel = filters[tile, 0], filters[tile, 1], tile * WIDE
+        for index in range(len(segments)):
+            first, length, is_reset = segments[index, 0], segments[index, 1], segments[index, 2]
+            row, end = first // time, order + length
+            w, back, dw = space[0, :end], space[1, :end], space[2, : end + order]
+            _begin(w[:order], state, row, tile, is_reset)
+            _read(w[order:], x, first, 1, channel)
+            _divide(w, a, order)
+            _clear(back[:order])
+            _read(back[order:], dy, first + length - 1, -1, channel)
+            _clear(dw)
+            if index + 1 == len(segments) or segments[index + 1, 0] // time != row:
+                _read(dw[order : 2 * order], dfinal, (row + 1) * order - 1, -1, channel)
+            _accumulate(dw[order:end], 1.0, b, order, order + 1, back)
+            _divide(dw[:end], a, order)
+            _write(dw[order:end], dx, first + length - 1, -1, channel)
+            _accumulate(dfilters[tile, 0], 1.0, back, end - 1, length, w)
+            _accumulate(dfilters[tile, 1, :order], -1.0, dw, end - 1, length, w)
+            if not is_reset:
+                _accumulate(dw[end:], 1.0, back, end - 1, min(length, order), b[1:])
+                _accumulate(dw[end:], -1.0, dw, end - 1, min(length, order), a[1:])
+                _write(dw[end:], dstate, (row + 1) * order - 1, -1, channel)
+
+
+@kernel
+def _advance(x: Array, y: Array, filters: Array, history: Array, at: int, out: Array) -> int:
+    """Filter x (batch, [time,] channels) on from history[:, :, at:], and return the new `at`."""
+    batch, tiles, room, _ = history.shape
+    time, order = x.size // (batch * x.shape[-1]), room - len(out)
+    position = at
+    for row in range(batch):
+        for tile in range(tiles):
+            w, position, done = history[row, tile], at, 0
+            while done < time:
+                if position == len(out):
+                    for j in range(order):
+                        store(w, j * WIDE, load(w, (position + j) * WIDE))
+                    position = 0
+                count = min(time - done, len(out) - position)
+                window = w[position : position + order + count]
+                _filter(x, y, row * time + done, tile, filters, window, out[:count])
+                position, done = position + count, done + count
+    return position
+
+
+def _pack(b: Tensor, a: Tensor, room: int) -> Array:
+    """(tiles, 2, room, lanes): B and A by powers of 1/z, then zeros."""
+    channels, order = a.shape
+    tiles = -(-channels // WIDE)
+    both = np.zeros((tiles * WIDE, 2, order + 1))
+    both[:channels, 0], both[:channels, 1, 1:] = array(b), array(a)
+    filters = aligned((tiles, 2, room, WIDE), np.float64, zeroed=True)
+    filters[:, :, : order + 1] = both.reshape(tiles, WIDE, 2, -1).transpose(0, 2, 3, 1)
+    return filters
+
+
+def _rows(x: Tensor) -> Array:
+    return array(x).reshape(-1, x.shape[2])
+
+
+Job = tuple[int, Array, int, int]  # share of the batch, its segments, first and last tile
+
+
+def _jobs(x: Tensor, order: int, lengths: Tensor | None, reset: Tensor | None) -> list[Job]:
+    batch, time, channels = x.shape
+    segments, tiles = find_segments(batch, time, lengths, reset), -(-channels // WIDE)
+    threads = runtime.threads_for(batch * time * tiles * (order + 16))
+    if tiles >= threads:
+        return [(0, segments, *span) for span in runtime.split(tiles, threads)]
+    spans = np.searchsorted(segments[:, 0], np.multiply(runtime.split(batch, threads), time))
+    return [(share, segments[a:b], 0, tiles) for share, (a, b) in enumerate(spans)]
+
+
+def forward(
+    x: Tensor, b: Tensor, a: Tensor, state: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    time, order = x.shape[1], a.shape[1]
+    y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
+    final = runtime.output(state.shape, state.dtype)
+    arrays = _rows(x), _rows(y), _pack(b, a, order + _BLOCK), _rows(state), _rows(final)
+
+    def work(job: Job) -> None:
+        space = aligned((2, order + time, WIDE), np.float64)
+        _recur(*arrays, job[1], time, order, *job[2:], space)
+
+    runtime.run(work, _jobs(x, order, lengths, reset))
+    return y, final
+
+
+def backward(
+    dy: Tensor, dfinal: Tensor, x: Tensor, b: Tensor, a: Tensor, state: Tensor,
+    lengths: Tensor | None, reset: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    time, (channels, order) = x.shape[1], a.shape
+    dx = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
+    dstate = runtime.output(state.shape, state.dtype, zeroed=True)
+    filters, jobs = _pack(b, a, 2 * order + _BLOCK), _jobs(x, order, lengths, reset)
+    shares = aligned((jobs[-1][0] + 1, len(filters), 2, order + 1, WIDE), np.float64, zeroed=True)
+    signals, states = (_rows(x), _rows(dy), _rows(dx)), (_rows(state), _rows(dfinal), _rows(dstate))
+
+    def work(job: Job) -> None:
+        space = aligned((3, 2 * order + time, WIDE), np.float64)
+        sizes = time, order, job[2], job[3]
+        _recur_backward(*signals, filters, shares[job[0]], *states, job[1], *sizes, space)
+
+    runtime.run(work, jobs)
+    db, da = shares.sum(0)[:, :, ::-1].transpose(1, 0, 3, 2).reshape(2, -1, order + 1)[:, :channels]
+    return dx, torch.from_numpy(db.copy()), torch.from_numpy(da[:, 1:].copy()), dstate
+
+
+class LiveFilter:
+    """Fixed filters that keep their state in place, between calls and without gradients."""
+
+    def __init__(self, b: Tensor, a: Tensor, batch_size: int) -> None:
+        order = a.shape[1]
+        steps = max(_LIVE_STEPS, order // 4)
+        self._filters = _pack(b, a, order + _BLOCK)
+        shape = batch_size, len(self._filters), order + steps, WIDE
+        self._history = aligned(shape, np.float64, zeroed=True)
+        self._out, self._at = aligned((steps, WIDE), np.float64), 0
+
+    def __call__(self, x: Array) -> Array:
+        """x is contiguous, (batch, [time,] channels), and float32 or float64."""
+        y = np.empty_like(x)
+        self._at = _advance(x, y, self._filters, self._history, self._at, self._out)
+        return y
+
+    def reset(self, rows: Array) -> None:
+        self._history[rows] = 0

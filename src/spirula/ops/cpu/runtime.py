@@ -1,0 +1,102 @@
+"""Threads and memory for the kernels."""
+
+import ctypes
+import itertools
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch import Tensor
+
+from spirula.ops.cpu.jit import Array
+
+Job = TypeVar("Job")
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_CACHE_LINE = 64
+_HUGE_PAGES_FROM = 1 << 22
+_CYCLES_PER_THREAD = 150_000  # less work than this does not pay for waking a thread
+
+# Torch's OpenMP threads spin between its ops, so a pool of our own would fight them for cores.
+_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+def _forget_openmp() -> None:
+    global _openmp
+    _openmp = None  # its threads do not exist in a forked child
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_openmp)
+
+
+def threads_for(cycles: float) -> int:
+    """How many of torch's threads a job of about this many processor cycles should use."""
+    return max(1, min(torch.get_num_threads(), int(cycles / _CYCLES_PER_THREAD)))
+
+
+def split(total: int, pieces: int, multiple: int = 1) -> list[tuple[int, int]]:
+    """Cut range(total) into at most `pieces` even, non-empty ranges, at multiples of `multiple`."""
+    if pieces == 1:
+        return [(0, total)]
+    units = -(-total // multiple)
+    cuts = [min(total, units * piece // pieces * multiple) for piece in range(pieces + 1)]
+    return [(start, stop) for start, stop in itertools.pairwise(cuts) if stop > start]
+
+
+def run(work: Callable[[Job], None], jobs: Sequence[Job]) -> None:
+    """Do the jobs at the same time. `work` spends its time in kernels, which release the GIL."""
+    if len(jobs) == 1:
+        work(jobs[0])
+    elif _openmp is None:
+        with ThreadPoolExecutor(max(1, len(jobs))) as pool:
+            list(pool.map(work, jobs))
+    else:
+        _run_on_openmp(_openmp, work, jobs)
+
+
+def _run_on_openmp(
+    parallel: Callable[..., object], work: Callable[[Job], None], jobs: Sequence[Job]
+) -> None:
+    waiting, finished = iter(jobs), []
+    errors: list[BaseException] = []
+
+    def drain(_: object) -> None:
+        try:
+            for job in waiting:
+                work(job)
+                finished.append(job)
+        except BaseException as error:  # it cannot cross the C frames
+            errors.append(error)
+
+    # Always torch's own team size: OpenMP would end and restart threads to change it.
+    parallel(_Task(drain), None, torch.get_num_threads(), 0)
+    if errors:
+        raise errors[0]
+    if len(finished) < len(jobs):
+        raise KeyboardInterrupt
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike, zeroed: bool = False) -> Array:
+    """An array that starts on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE
+    memory = np.zeros(size, np.uint8) if zeroed else np.empty(size, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    return np.ndarray(shape, dtype, memory, -address % _CACHE_LINE)
+
+
+def output(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
+    """A new float tensor. NumPy asks for huge pages, which are several times faster to touch."""
+    if math.prod(shape) * dtype.itemsize >= _HUGE_PAGES_FROM:
+        return torch.from_numpy(aligned(tuple(shape), f"f{dtype.itemsize}", zeroed))
+    return (torch.zeros if zeroed else torch.empty)(*shape, dtype=dtype, device="cpu")
+
+
+def array(tensor: Tensor) -> Array:
+    """The tensor's memory, or a copy if it is not contiguous."""
+    return tensor.contiguous().numpy(force=True)

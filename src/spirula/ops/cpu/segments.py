@@ -1,0 +1,24 @@
+"""Rows cut at their resets and stripped of padding: the runs that kernels filter."""
+
+import numpy as np
+from torch import Tensor
+
+from spirula.ops.cpu.jit import Array
+from spirula.ops.cpu.runtime import array
+
+
+def find_segments(batch: int, time: int, lengths: Tensor | None, reset: Tensor | None) -> Array:
+    """(segments, 3): first index into batch * time, length, and whether a reset starts it.
+
+    Each row has at least one segment, which is empty if the row is.
+    """
+    segments = np.zeros((batch, 3), np.int64)
+    segments[:, 0] = np.arange(batch) * time
+    segments[:, 1] = time if lengths is None else array(lengths).clip(0, time)
+    if reset is None or not time:
+        return segments
+    resets = array(reset) & (np.arange(time) < segments[:, 1:2])
+    starts = np.union1d(segments[:, 0], np.flatnonzero(resets))
+    row_ends = segments[:, :2].sum(1)[starts // time]
+    stops = np.minimum(np.append(starts[1:], batch * time), row_ends)
+    return np.stack([starts, stops - starts, resets.ravel()[starts]], axis=1)

@@ -1,0 +1,146 @@
+"""What each op means, in plain torch. This runs on any device and under any transform.
+
+A denominator `a` (count, order) leaves out its leading 1. `lengths` is (batch,) or None, and
+`reset` is a boolean (batch, time) or None. Outputs are zero in the padding.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The learned budget is ceiling * sigmoid(SLOPE * logit + SHIFT), kept away from zero.
+BUDGET_SLOPE, BUDGET_SHIFT, BUDGET_FLOOR = 4.0, -1.6, -30.0
+POLE_ON_BIN = 1e-13  # |A| below this share of its RMS value is rounding error
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The type of filters and their states. Slow poles need float64, which Apple's GPUs lack."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(wide_dtype(x.device))
+
+
+def clear_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """x (batch, time, ...) with zeros from each row's length on."""
+    if lengths is None:
+        return x
+    padding = torch.arange(x.shape[1], device=x.device) >= lengths[:, None]
+    return x.masked_fill(padding[(..., *(None,) * (x.dim() - 2))], 0)
+
+
+def last_true(flags: Tensor) -> Tensor:
+    """For each step of flags (batch, time, ...), the latest step so far that is set, or -1."""
+    steps = torch.arange(flags.shape[1], device=flags.device)
+    return torch.where(flags, steps[(..., *(None,) * (flags.dim() - 2))], -1).cummax(1).values
+
+
+def shrink_into(raw: Tensor, budget: Tensor) -> Tensor:
+    """Scale each row softly so that its absolute sum stays under its budget (count, 1)."""
+    total = raw.abs().sum(-1, keepdim=True)
+    larger = torch.maximum(total, budget).detach()  # keeps the fourth powers finite
+    return raw * (budget / larger * ((budget / larger) ** 4 + (total / larger) ** 4) ** -0.25)
+
+
+def stable_denominator(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
+    """Reflection coefficients within a budget, stepped up to a polynomial."""
+    share = (BUDGET_SLOPE * widen(logits) + BUDGET_SHIFT).clamp(min=BUDGET_FLOOR).sigmoid()
+    reflections = shrink_into(widen(raw), ceiling * share[:, None]).tanh()
+    a = reflections[:, :0]
+    for k in reflections.split(1, dim=1):
+        a = torch.cat([a + k * a.flip(1), k], dim=1)
+    return a
+
+
+def is_stable(a: Tensor) -> Tensor:
+    """(count,): whether every pole is inside the unit circle, by the Schur-Cohn test."""
+    a = widen(a.detach())
+    stable = torch.ones_like(a[:, 0], dtype=torch.bool)
+    for _ in range(a.shape[1]):
+        a, k = a[:, :-1], a[:, -1:]
+        stable = stable & (k[:, 0].abs() < 1)
+        a = (a - k * a.flip(1)) / (1 - k * k)
+    return stable
+
+
+def folded_kernel(
+    a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
+) -> Tensor:
+    """(channels, length): B/A + h0 at `period` roots of unity, inverted. NaN if a pole hits one."""
+    a = F.pad(widen(a), (1, 0), value=1.0)
+    denominator = torch.fft.rfft(a, period)
+    margin = denominator.detach().abs().amin(1) / torch.linalg.vector_norm(a.detach(), dim=1)
+    numerator = torch.fft.rfft(F.pad(widen(b), (1, 0)), period).unflatten(0, (a.shape[0], -1))
+    taps = torch.fft.irfft(numerator / denominator[:, None], period)[..., :length]
+    taps = taps.masked_fill((margin < POLE_ON_BIN)[:, None, None], torch.nan).flatten(0, 1)
+    return (taps + F.pad(widen(h0)[:, None], (0, length - 1))).to(dtype)
+
+
+def quarantine(
+    x: Tensor, lengths: Tensor | None, reset: Tensor | None, both_ways: bool
+) -> tuple[Tensor, Tensor]:
+    """x without its padding and non-finite values, and the outputs that those values reach.
+
+    An FFT would spread one NaN over everything, the past included.
+    """
+    x = clear_padding(x, lengths)
+    bad = ~x.isfinite()
+
+    def reached(bad: Tensor, reset: Tensor | None) -> Tensor:
+        return last_true(bad) >= (0 if reset is None else last_true(reset).clamp(min=0)[..., None])
+
+    spoiled = reached(bad, reset)
+    if both_ways:
+        spoiled = spoiled | reached(bad.flip(1), _reversed_resets(reset)).flip(1)
+    return x.masked_fill(bad, 0), clear_padding(spoiled, lengths)
+
+
+def convolve(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+    """x (batch, time, channels) with taps (1 or 2, channels, time). Backward tap j reads t+1+j."""
+    x, spoiled = quarantine(x, lengths, reset, taps.shape[0] == 2)
+    y = _causal(x, taps[0], reset)
+    if taps.shape[0] == 2:
+        y = y + _causal(x.flip(1), F.pad(taps[1, :, :-1], (1, 0)), _reversed_resets(reset)).flip(1)
+    return clear_padding(y, lengths).masked_fill(spoiled, torch.nan)
+
+
+def _reversed_resets(reset: Tensor | None) -> Tensor | None:
+    return None if reset is None else reset.flip(1).roll(1, 1)
+
+
+def _circular(x: Tensor, taps: Tensor, size: int) -> Tensor:
+    spectrum = torch.fft.rfft(x.mT, size) * torch.fft.rfft(taps, size)
+    result: Tensor = torch.fft.irfft(spectrum, size).mT
+    return result
+
+
+def _causal(x: Tensor, taps: Tensor, reset: Tensor | None) -> Tensor:
+    time = x.shape[1]
+    if reset is None:
+        return _circular(x, taps, 2 * time)[:, :time]
+    # Each pair of steps meets once, in the two halves of an aligned block. It counts if no reset
+    # parts them, that is, if both are in the segment that ends the first half.
+    size = 1 << (time - 1).bit_length()
+    x, segment = F.pad(x, (0, 0, 0, size - time)), F.pad(reset.cumsum(1), (0, size - time))
+    y = x * taps[:, 0]
+    for half in (1 << power for power in range(size.bit_length() - 1)):
+        blocks, ids = x.unflatten(1, (-1, 2 * half)), segment.unflatten(1, (-1, 2 * half))
+        joined = (ids == ids[..., half - 1 : half])[..., None]
+        echo = _circular((blocks * joined)[:, :, :half], taps[:, : 2 * half], 2 * half) * joined
+        y = y + F.pad(echo[:, :, half:], (0, 0, half, 0)).flatten(1, 2)
+    return y[:, :time]
+
+
+def recur(
+    x: Tensor, b: Tensor, a: Tensor, state: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """w = x / A and y = B w. b is (channels, order + 1); the state is the last `order` of w."""
+    b, a, outputs = b.flip(1).T, a.flip(1).T, []
+    for t, x_t in enumerate(clear_padding(x, lengths).unbind(1)):
+        past = state if reset is None else state.masked_fill(reset[:, t, None, None], 0)
+        w = torch.cat([past, (x_t - (a * past).sum(1))[:, None]], dim=1)
+        outputs.append((b * w).sum(1))
+        is_live = None if lengths is None else (t < lengths)[:, None, None]
+        state = w[:, 1:] if is_live is None else torch.where(is_live, w[:, 1:], state)
+    return clear_padding(torch.stack(outputs, dim=1).to(x.dtype), lengths), state

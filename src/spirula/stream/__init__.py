@@ -1,0 +1,5 @@
+"""Trained models on live data."""
+
+from spirula.stream.stream import Stream
+
+__all__ = ["Stream"]

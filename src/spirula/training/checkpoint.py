@@ -1,0 +1,63 @@
+"""All that a run needs to go on, in one safetensors file that is replaced atomically."""
+
+import dataclasses
+import json
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from spirula.errors import SpirulaError
+from spirula.files import atomic_path
+
+CHECKPOINT = "checkpoint.safetensors"
+
+
+@dataclass
+class Progress:
+    recipe: dict[str, Any]  # the options and data that a resumed run must share
+    step: int = 0
+    seconds: float = 0.0
+    best: float = math.inf
+    history: list[dict[str, float]] = field(default_factory=list)
+
+
+def write_checkpoint(
+    folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress
+) -> None:
+    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
+    for index, state in optimizer.state_dict()["state"].items():
+        tensors |= {f"{index}/{name}": value for name, value in state.items()}
+    copies = {name: value.cpu().contiguous().clone() for name, value in tensors.items()}
+    with atomic_path(folder / CHECKPOINT, overwrite=True) as path:
+        metadata = {"progress": json.dumps(dataclasses.asdict(progress))}
+        path.write_bytes(safetensors.torch.save(copies, metadata))
+
+
+def read_checkpoint(
+    folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: dict[str, Any]
+) -> Progress:
+    path, groups = folder / CHECKPOINT, defaultdict[str, dict[str, Tensor]](dict)
+    if not path.is_file():
+        raise SpirulaError(f"{folder} has no checkpoint to resume from.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            progress = Progress(**json.loads(file.metadata()["progress"]))
+            for key in file.keys():  # noqa: SIM118
+                group, name = key.split("/", 1)
+                groups[group][name] = file.get_tensor(key).clone()
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise SpirulaError(f"{path} is damaged.") from error
+    for name, value in json.loads(json.dumps(recipe)).items():
+        if (before := progress.recipe.get(name)) != value:
+            raise SpirulaError(f"Cannot resume {folder}: its {name} was {before}, not {value}.")
+    model.load_state_dict(groups.pop("model"))
+    state = {int(index): values for index, values in groups.items()}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    return progress

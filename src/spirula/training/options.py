@@ -1,0 +1,40 @@
+"""The options that every `fit` takes. This file does not import torch, so `--help` is quick."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from spirula.errors import SpirulaError, check_count
+
+
+@dataclass(kw_only=True)
+class Training:
+    out: Path
+    """The folder to write the model to."""
+    steps: int | None = None
+    """Train for this many steps."""
+    minutes: float | None = None
+    """Train for this long instead."""
+    seed: int = 0
+    """With the same steps and threads, the same seed gives the same model."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:1, ..."""
+    resume: bool = False
+    """Go on from the last checkpoint in the output folder."""
+    quiet: bool = False
+    """Show no progress."""
+
+    def __post_init__(self) -> None:
+        self.out = Path(self.out)
+        check_count("seed", self.seed, 0)
+        if self.steps is not None and self.minutes is not None:
+            raise SpirulaError("Give steps or minutes, not both.")
+        if self.steps is not None:
+            check_count("steps", self.steps)
+        if self.minutes is not None:
+            check_positive("minutes", self.minutes)
+
+
+def check_positive(name: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        raise SpirulaError(f"{name} must be a number above 0, not {value!r}.")

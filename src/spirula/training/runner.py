@@ -1,0 +1,170 @@
+"""The training loop: schedule, validation, the best weights, checkpoints and progress."""
+
+import dataclasses
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import rich.console
+import rich.progress
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from spirula.errors import SpirulaError
+from spirula.files import atomic_path
+from spirula.models.folder import check_unused, save
+from spirula.training.checkpoint import CHECKPOINT, Progress, read_checkpoint, write_checkpoint
+from spirula.training.options import Training
+
+METRICS = "metrics.jsonl"
+_WARM_UP = 0.02  # of the run; the rate then falls in a line to zero
+
+
+class Task(Protocol):
+    model: nn.Module
+    default_steps: int
+    validations: int  # in a run; each also writes a checkpoint
+    fingerprint: str  # of the data
+
+    def optimizer(self) -> torch.optim.Optimizer: ...
+
+    def loss(self, model: nn.Module, random: np.random.Generator, device: torch.device) -> Tensor:
+        """Draw a batch and score it. `model` wraps `self.model` when there are several processes."""
+
+    def validate(self, device: torch.device) -> dict[str, float]:
+        """Figures on held-out data. The weights with the lowest first figure are kept."""
+
+
+def check_output(options: Training) -> None:
+    """Fail before any data is read."""
+    if not options.resume:
+        can_resume = (options.out / CHECKPOINT).exists()
+        check_unused(options.out, "pass --resume" if can_resume else "remove it")
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch for a block, and give the caller its random state back."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        yield
+
+
+def train(task: Task, options: Training) -> list[dict[str, float]]:
+    """Leave the best model in `options.out`, and return the figures of each validation."""
+    accelerator = Accelerator(device_placement=False)
+    device = _device(options.device, accelerator)
+    optimizer = _ready(task, device)
+    rates = [group["lr"] for group in optimizer.param_groups]
+    progress = Progress(_recipe(task, options))
+    if options.resume:
+        progress = read_checkpoint(options.out, task.model, optimizer, progress.recipe)
+    elif accelerator.is_main_process:
+        write_checkpoint(options.out, task.model, optimizer, progress)
+    model = accelerator.prepare_model(task.model)
+
+    def fraction() -> float:
+        if options.minutes is None:
+            return progress.step / (options.steps or task.default_steps)
+        return progress.seconds / (60 * options.minutes)
+
+    losses: list[Tensor] = []
+    with _bar(options.quiet or not accelerator.is_main_process) as bar, seeded(options.seed):
+        line, clock = bar.add_task("", total=1, completed=fraction()), time.monotonic()
+        while (done := fraction()) < 1:
+            # Each step's randomness comes from its number, so a resumed run repeats it.
+            random = np.random.default_rng([options.seed, progress.step, accelerator.process_index])
+            torch.default_generator.manual_seed(int(random.integers(2**62)))
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * min(0.02 + done / _WARM_UP, 1 - done)
+            loss = task.loss(model, random, device)
+            if device.type == "cpu":  # elsewhere this would stall the host, so it waits
+                _check_finite(loss.item(), progress, options.out)
+            optimizer.zero_grad()
+            accelerator.backward(loss)
+            optimizer.step()
+            losses.append(loss.detach())
+            if progress.step:  # the first step may compile kernels
+                progress.seconds += time.monotonic() - clock
+            progress.step, clock = progress.step + 1, time.monotonic()
+            if int(fraction() * task.validations) > int(done * task.validations):
+                mean = torch.stack(losses).mean().item()
+                _check_finite(mean, progress, options.out)
+                losses.clear()
+                if accelerator.is_main_process:
+                    summary = _validate_and_save(task, optimizer, progress, mean, options.out)
+                    bar.update(line, description=summary)
+                    if not bar.console.is_terminal and not bar.disable:
+                        bar.console.print(f"{min(1, fraction()):4.0%} {summary}", soft_wrap=True)
+            bar.update(line, completed=fraction())
+    accelerator.wait_for_everyone()
+    return progress.history
+
+
+def _ready(task: Task, device: torch.device) -> torch.optim.Optimizer:
+    task.model.to(device).train()
+    return task.optimizer()
+
+
+def _validate_and_save(
+    task: Task, optimizer: torch.optim.Optimizer, progress: Progress, loss: float, folder: Path
+) -> str:
+    task.model.eval()
+    with torch.no_grad():
+        figures = task.validate(next(task.model.parameters()).device)
+    task.model.train()
+    score = next(iter(figures.values()))
+    _check_finite(score, progress, folder)
+    if score <= progress.best:
+        progress.best = score
+        save(task.model, folder, overwrite=True)
+    progress.history.append(
+        {"step": progress.step, "seconds": round(progress.seconds, 2), "loss": loss, **figures}
+    )
+    with atomic_path(folder / METRICS, overwrite=True) as path:
+        path.write_text("".join(json.dumps(row) + "\n" for row in progress.history))
+    write_checkpoint(folder, task.model, optimizer, progress)
+    shown = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in figures.items())
+    return f"step {progress.step}, {shown}"
+
+
+def _check_finite(value: float, progress: Progress, folder: Path) -> None:
+    if not math.isfinite(value):
+        kept = f" The best weights so far are in {folder}." if progress.history else ""
+        raise SpirulaError(
+            f"The loss became {value} at step {progress.step}. Try a lower learning rate.{kept}"
+        )
+
+
+def _recipe(task: Task, options: Training) -> dict[str, Any]:
+    free = ("data", "out", "device", "resume", "quiet")
+    settings = {k: v for k, v in dataclasses.asdict(options).items() if k not in free}
+    return {**settings, "data's checksum": task.fingerprint}
+
+
+def _device(name: str, accelerator: Accelerator) -> torch.device:
+    try:
+        device = torch.device(accelerator.device if name == "auto" else name)
+        torch.zeros(1, device=device).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise SpirulaError(f"There is no device {name!r} here. Try cpu or auto.") from error
+    return device
+
+
+def _bar(hidden: bool) -> rich.progress.Progress:
+    return rich.progress.Progress(
+        rich.progress.BarColumn(24),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
+        rich.progress.TextColumn("{task.description}"),
+        console=rich.console.Console(stderr=True, highlight=False),
+        refresh_per_second=2,
+        transient=True,
+        disable=hidden,
+    )
