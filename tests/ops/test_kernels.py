@@ -69,7 +69,15 @@ def test_convolve_with_non_finite_inputs(directions, padded, resets):
 @pytest.mark.parametrize(("channels", "count"), [(1, 1), (6, 2), (21, 21), (21, 1), (21, 3)])
 @pytest.mark.parametrize(
     ("order", "period", "length"),
-    [(1, 2, 2), (3, 14, 5), (16, 64, 64), (9, 1920, 100), (40, 2018, 2017), (999, 1000, 1000)],
+    [
+        (1, 2, 2),
+        (3, 14, 5),
+        (16, 64, 64),
+        (9, 1920, 100),
+        (40, 2018, 2017),
+        (999, 1000, 1000),
+        (3, 9000, 8000),
+    ],
 )
 def test_folded_kernel(order, period, length, channels, count, dtype):
     a = torch.randn(count, order, dtype=dtype) / (2 * order)
@@ -79,7 +87,7 @@ def test_folded_kernel(order, period, length, channels, count, dtype):
 
 @DTYPES
 @pytest.mark.parametrize("scale", [0.0, 0.1, 3.0])
-@pytest.mark.parametrize("shape", [(1, 1), (3, 2), (9, 8), (8, 13), (20, 64), (33, 301)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 2), (9, 8), (8, 13), (20, 64), (3, 65), (33, 301)])
 @pytest.mark.parametrize("ceiling", [6.0, 12.0])
 def test_stable_denominator(shape, scale, ceiling, dtype):
     tensors = scale * torch.randn(shape, dtype=dtype), torch.randn(shape[0], dtype=dtype)
@@ -112,3 +120,12 @@ def test_is_stable_agrees_with_the_roots(name, order):
     assert 0 < expected.sum() < 200
     with ops.backend(name):
         assert torch.equal(ops.is_stable(a), expected)
+
+
+@DTYPES
+@pytest.mark.parametrize("scale", [1, 300])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 7, 16), (3, 5, 37), (20, 1000, 48)])
+def test_gated_sum(shape, scale, dtype):
+    both = scale * torch.randn(*shape[:-1], 2 * shape[-1], dtype=dtype)
+    tensors = torch.randn(shape, dtype=dtype), both, torch.randn(2 * shape[-1], dtype=dtype)
+    compare(ops.gated_sum, tensors, tolerance=tolerance_of(dtype))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from spirula import ops
 from spirula.layers import RTF, Composite, Layer
 
 
@@ -21,4 +22,5 @@ class Block(Composite):
         return [self.rtf]
 
     def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
-        return x + F.glu(self.mix(F.gelu(through(self.rtf, x))))
+        both = F.linear(F.gelu(through(self.rtf, x)), self.mix.weight)
+        return ops.gated_sum(x, both, self.mix.bias)

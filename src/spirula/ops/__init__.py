@@ -12,9 +12,10 @@ from spirula.ops.filters import (
     recur,
     stable_denominator,
     times_denominator,
-    working_dtype,
 )
-from spirula.ops.reference import clear_padding, last_true, wide_dtype, widen
+from spirula.ops.gates import gated_sum
+from spirula.ops.precision import wide_dtype, widen, working_dtype
+from spirula.ops.reference import clear_padding, last_true
 
 __all__ = [
     "Array",
@@ -23,6 +24,7 @@ __all__ = [
     "clear_padding",
     "convolve",
     "folded_kernel",
+    "gated_sum",
     "has_values",
     "impulse_response",
     "is_stable",

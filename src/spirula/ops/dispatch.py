@@ -59,18 +59,16 @@ def tuned(
     *,
     differentiable: int,
     outputs_like: Function,
-    keeps_output: bool = False,
 ) -> Function:
     """Join a reference and its CPU kernels into one op.
 
-    The first `differentiable` arguments have gradients. `backward` takes the outputs' gradients,
-    the output if it is kept, and the arguments. `outputs_like` tells the compiler the shapes.
+    The first `differentiable` arguments have gradients. `backward` takes the outputs' gradients
+    and then the arguments. `outputs_like` tells the compiler the shapes.
     """
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = (output, *inputs) if keeps_output else inputs
-        ctx.others = [None if isinstance(value, Tensor) else value for value in values]
-        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
+        ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
 
     def recall(ctx: Any) -> list[Any]:
         return [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
@@ -90,7 +88,7 @@ def tuned(
             values = recall(ctx)
             is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
             if torch.is_grad_enabled() or is_batched or is_transformed():
-                return padded(ctx, through_reference(values[keeps_output:], gradients))
+                return padded(ctx, through_reference(values, gradients))
             return padded(ctx, backward(*gradients, *values))
 
     def through_reference(arguments: list[Any], gradients: Sequence[Tensor]) -> Sequence[Tensor]:

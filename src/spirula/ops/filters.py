@@ -7,6 +7,7 @@ from torch import Tensor
 from spirula.ops import reference
 from spirula.ops.cpu import convolution, denominator, folded_kernel as folding, recurrence
 from spirula.ops.dispatch import takes_kernels, tuned
+from spirula.ops.precision import cast, widen, working
 
 MONTEL_BOUND = 1 - 1e-4  # far enough from 1 to survive rounding to float32
 
@@ -16,7 +17,6 @@ _stable_denominator = tuned(
     denominator.backward,
     differentiable=2,
     outputs_like=lambda raw, *_: raw.new_empty(raw.shape, dtype=torch.float64),
-    keeps_output=True,
 )
 _folded_kernel = tuned(
     reference.folded_kernel,
@@ -43,41 +43,30 @@ _recur = tuned(
 )
 
 
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Half types are filtered in float32."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)  # a needless call shows in a small layer's time
-
-
-def _working(x: Tensor) -> Tensor:
-    return _cast(x, working_dtype(x.dtype))
-
-
 def stable_denominator(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
     """(count, order) with all poles inside the circle, from any raw values and budget logits."""
-    return _stable_denominator(_working(raw), _working(logits), ceiling)
+    return _stable_denominator(working(raw), working(logits), ceiling)
 
 
 def montel_denominator(raw: Tensor) -> Tensor:
     """(count, order) with an absolute sum under 1, which is enough for stability."""
-    raw = reference.widen(raw)
+    raw = widen(raw)
     return reference.shrink_into(raw, raw.new_full((1, 1), MONTEL_BOUND))
 
 
 def is_stable(a: Tensor) -> Tensor:
     """(count,): whether each denominator's poles are all inside the unit circle."""
     eager = takes_kernels([a]) and not torch.compiler.is_compiling()
-    return denominator.is_stable(_working(a)) if eager else reference.is_stable(a)
+    if eager:
+        return torch.from_numpy(denominator.schur_cohn(working(a).numpy(force=True)))
+    return reference.is_stable(a)
 
 
 def folded_kernel(
     a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
 ) -> Tensor:
     """(channels, length): the impulse response of B/A + h0, wrapped around an even period."""
-    return _folded_kernel(_working(a), _working(b), _working(h0), period, length, dtype)
+    return _folded_kernel(working(a), working(b), working(h0), period, length, dtype)
 
 
 def convolve(
@@ -86,8 +75,8 @@ def convolve(
     """x (batch, time, channels) with taps (directions, channels, time), from rest."""
     if x.numel() == 0:
         return x * taps.sum().to(x.dtype)
-    signal = _working(x)
-    return _cast(_convolve(signal, _cast(taps, signal.dtype), lengths, reset), x.dtype)
+    signal = working(x)
+    return cast(_convolve(signal, cast(taps, signal.dtype), lengths, reset), x.dtype)
 
 
 def recur(
@@ -101,9 +90,9 @@ def recur(
     """Filter x (batch, time, channels) by B/A on from a state (batch, order, channels)."""
     if x.numel() == 0:
         return x * b.sum().to(x.dtype), state
-    b, a, state = map(reference.widen, (b, a, state))
-    y, state = _recur(_working(x), b, a, state, lengths, reset)
-    return _cast(y, x.dtype), state
+    b, a, state = map(widen, (b, a, state))
+    y, state = _recur(working(x), b, a, state, lengths, reset)
+    return cast(y, x.dtype), state
 
 
 def impulse_response(b: Tensor, a: Tensor, length: int) -> Tensor:
@@ -115,5 +104,5 @@ def impulse_response(b: Tensor, a: Tensor, length: int) -> Tensor:
 
 def times_denominator(taps: Tensor, a: Tensor) -> Tensor:
     """(channels, order + 1): the first terms of A times taps (channels, order + 1)."""
-    monic = F.pad(reference.widen(a), (1, 0), value=1.0)
+    monic = F.pad(widen(a), (1, 0), value=1.0)
     return convolve(taps.T[None], monic[None])[0].T

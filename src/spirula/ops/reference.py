@@ -8,18 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spirula.ops.precision import widen
+
 # The learned budget is ceiling * sigmoid(SLOPE * logit + SHIFT), kept away from zero.
 BUDGET_SLOPE, BUDGET_SHIFT, BUDGET_FLOOR = 4.0, -1.6, -30.0
+REFLECTIONS = 64  # later coefficients enter in one step, so that the cost is linear in the order
+TAIL_FLOOR = 1e-8  # below this, tanh(x) / x is 1
 POLE_ON_BIN = 1e-13  # |A| below this share of its RMS value is rounding error
-
-
-def wide_dtype(device: torch.device) -> torch.dtype:
-    """The type of filters and their states. Slow poles need float64, which Apple's GPUs lack."""
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def widen(x: Tensor) -> Tensor:
-    return x.to(wide_dtype(x.device))
 
 
 def clear_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
@@ -46,11 +41,17 @@ def shrink_into(raw: Tensor, budget: Tensor) -> Tensor:
 def stable_denominator(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
     """Reflection coefficients within a budget, stepped up to a polynomial."""
     share = (BUDGET_SLOPE * widen(logits) + BUDGET_SHIFT).clamp(min=BUDGET_FLOOR).sigmoid()
-    reflections = shrink_into(widen(raw), ceiling * share[:, None]).tanh()
-    a = reflections[:, :0]
-    for k in reflections.split(1, dim=1):
+    angles = shrink_into(widen(raw), ceiling * share[:, None])
+    head, tail, a = angles[:, :REFLECTIONS], angles[:, REFLECTIONS:], angles[:, :0]
+    for k in head.tanh().split(1, dim=1):
         a = torch.cat([a + k * a.flip(1), k], dim=1)
-    return a
+    if tail.shape[1] == 0:
+        return a
+    # One more step, whose reflection is a polynomial that stays below 1 on the unit circle.
+    size, order = tail.abs().sum(1, keepdim=True).clamp(min=TAIL_FLOOR), raw.shape[1]
+    mirrored = F.pad(a.flip(1), (0, 1), value=1.0)
+    echo = _circular((tail * size.tanh() / size)[..., None], mirrored[:, None], order)
+    return F.pad(a, (0, tail.shape[1])) + echo[..., 0]
 
 
 def is_stable(a: Tensor) -> Tensor:
@@ -130,6 +131,11 @@ def _causal(x: Tensor, taps: Tensor, reset: Tensor | None) -> Tensor:
         echo = _circular((blocks * joined)[:, :, :half], taps[:, : 2 * half], 2 * half) * joined
         y = y + F.pad(echo[:, :, half:], (0, 0, half, 0)).flatten(1, 2)
     return y[:, :time]
+
+
+def gated_sum(x: Tensor, both: Tensor, bias: Tensor) -> Tensor:
+    """x (..., channels) plus the GLU of both (..., 2 * channels) and its bias."""
+    return x + F.glu(both + bias)
 
 
 def recur(

@@ -17,7 +17,7 @@ from spirula.ops.cpu import runtime
 from spirula.ops.cpu.fft import conjugate, get, put, transform, untransform
 from spirula.ops.cpu.fft_plan import Plan, choose_shape, make_plan
 from spirula.ops.cpu.jit import Array, kernel, routine
-from spirula.ops.cpu.runtime import aligned, array
+from spirula.ops.cpu.runtime import array, rows
 from spirula.ops.cpu.segments import find_segments
 from spirula.ops.cpu.simd import (
     VECTOR_BYTES,
@@ -212,27 +212,30 @@ def _schedule(
             yield plan, [(share, group[a:b], 0, channels) for share, (a, b) in shares]
         else:
             ranges = runtime.split(channels, threads, tile if tiles >= threads else 1)
-            yield plan, [(0, group, start, stop) for start, stop in ranges]
+            # Each thread starts at another row, or they would all fault in the same new pages.
+            turns = [len(group) * start // channels for start, _ in ranges]
+            orders = [
+                np.concatenate([group[turn:], group[:turn]]) if turn else group for turn in turns
+            ]
+            yield plan, [(0, order, *span) for order, span in zip(orders, ranges, strict=True)]
 
 
-def _workspace(x: Array, plan: Plan, job: Job, copies: int) -> tuple[Array, Array]:
+def _workspace(x: Array, plan: Plan, job: Job, copies: int) -> list[Array]:
     """Lines, and buffers for work and for the spectra that a tile keeps across its segments."""
     _, segments, start, stop = job
     tile = VECTOR_BYTES // x.itemsize
     width = min(tile, stop - start)
     kept = -(-width // plan.columns) if len(segments) > 1 else 1
     # The extra vector keeps neighbouring rows out of each other's cache sets.
-    lines = aligned((copies * width, plan.size + tile), x.dtype)
-    return lines, aligned((copies * (1 + kept), 2 * plan.columns * plan.size + tile), x.dtype)
-
-
-def _rows(x: Tensor) -> Array:
-    return array(x).reshape(-1, x.shape[2])
+    lines = copies * width, plan.size + tile
+    return runtime.scratch(
+        x.dtype, lines, (copies * (1 + kept), 2 * plan.columns * plan.size + tile)
+    )
 
 
 def forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
     y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
-    source, target, filters, finite = _rows(x), _rows(y), array(taps), []
+    source, target, filters, finite = rows(x), rows(y), array(taps), []
 
     def work(job: Job) -> None:
         workspace = _workspace(source, plan, job, 1)
@@ -250,7 +253,7 @@ def backward(
     dy: Tensor, x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     dx = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
-    tensors, finite = (_rows(x), _rows(dy), _rows(dx), array(taps)), []
+    tensors, finite = (rows(x), rows(dy), rows(dx), array(taps)), []
     shares = [runtime.output(taps.shape, taps.dtype, zeroed=True)]
 
     def work(job: Job) -> None:

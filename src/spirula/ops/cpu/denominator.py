@@ -1,8 +1,6 @@
-"""Stable denominators: the Levinson step-up as a lattice, with one denominator in each lane.
+"""Stable denominators: the Levinson step-up, with one denominator in each lane.
 
-The lattice holds a polynomial as f[i] = a[i] and its reverse as g[i] = a[order - i]. Half of each
-is enough. A sweep over them applies eight stages, whose delays stay in registers. Backward runs the
-lattice in reverse, so it stores no intermediate polynomial.
+Buffers are (terms, lanes). Backward undoes each step, so no intermediate polynomial is stored.
 """
 
 import math
@@ -13,11 +11,14 @@ from torch import Tensor
 
 from spirula.ops.cpu import runtime
 from spirula.ops.cpu.jit import Array, inline, kernel, routine
-from spirula.ops.cpu.runtime import aligned, array
-from spirula.ops.cpu.simd import WIDE, Vector, load, registers, splat, store
-from spirula.ops.reference import BUDGET_FLOOR, BUDGET_SHIFT, BUDGET_SLOPE
+from spirula.ops.cpu.runtime import array
+from spirula.ops.cpu.simd import WIDE, Vector, absolute, load, splat, store
+from spirula.ops.cpu.sliding import accumulate, clear, dot
+from spirula.ops.reference import BUDGET_FLOOR, BUDGET_SHIFT, BUDGET_SLOPE, REFLECTIONS, TAIL_FLOOR
 
-_STAGES = 8
+_SHRINK, _TOTAL, _SHARE, _TAIL_SIZE, _TAIL_GAIN, _HEAD_PULL, _TAIL_PULL = range(
+    7
+)  # rows of `facts`
 
 
 @inline
@@ -33,140 +34,155 @@ def _tanh(x: Vector) -> Vector:
 
 
 @routine
-def _shrinkage(raw: Array, logit: float, ceiling: float) -> tuple[float, float, float]:
-    """The factor that fits `raw` into its budget, sum|raw|, and the budget over the ceiling."""
-    total = 0.0
-    for j in range(len(raw)):
-        total += abs(raw[j])
-    share = 1 / (1 + math.exp(-max(BUDGET_SLOPE * logit + BUDGET_SHIFT, BUDGET_FLOOR)))
-    larger = max(ceiling * share, total)
-    budget = ceiling * share / larger
-    return budget / math.sqrt(math.sqrt(budget**4 + (total / larger) ** 4)), total, share
+def _gather(rows: Array, buffer: Array) -> None:
+    if len(rows) < WIDE:
+        clear(buffer[: rows.shape[1]])
+    for j in range(rows.shape[1]):
+        for lane in range(len(rows)):
+            buffer[j, lane] = rows[lane, j]
 
 
 @routine
-def _reflections(raw: Array, logits: Array, ceiling: float, k: Array, factors: Array) -> None:
-    """k (padded order, lanes) for a tile of denominators."""
-    for j in range(len(k)):
-        store(k, j * WIDE, splat(k, 0))
-    for lane in range(len(raw)):
-        shrink, total, share = _shrinkage(raw[lane], logits[lane], ceiling)
-        factors[0, lane], factors[1, lane], factors[2, lane] = shrink, total, share
-        for j in range(raw.shape[1]):
-            k[j, lane] = raw[lane, j] * shrink
-    for j in range(raw.shape[1]):
-        store(k, j * WIDE, _tanh(load(k, j * WIDE)))
+def _scatter(buffer: Array, rows: Array) -> None:
+    for j in range(rows.shape[1]):
+        for lane in range(len(rows)):
+            rows[lane, j] = buffer[j, lane]
 
 
 @inline
-def _mirror(f: Array, g: Array, order: int, count: int) -> None:
-    """Extend both halves by `count` terms past the middle."""
-    for i in range(order // 2 + 1, order // 2 + 1 + count):
-        store(f, i * WIDE, load(g, (order - i) * WIDE) if i <= order else splat(f, 0))
-        store(g, i * WIDE, load(f, (order - i) * WIDE) if i <= order else splat(f, 0))
+def _reflect(a: Array, order: int, k: Vector, scale: Vector) -> None:
+    """a[:order] becomes (a + k * its reverse) * scale."""
+    for i in range((order + 1) // 2):
+        low, high = load(a, i * WIDE), load(a, (order - 1 - i) * WIDE)
+        store(a, i * WIDE, (low + k * high) * scale)
+        store(a, (order - 1 - i) * WIDE, (high + k * low) * scale)
+
+
+@routine
+def _measure(w: Array, logits: Array, ceiling: float, facts: Array) -> None:
+    """How far each lane of raw values must shrink to fit its budget, and its tail to stay below 1."""
+    head, tail = splat(w, 0), splat(w, 0)
+    for j in range(min(len(w), REFLECTIONS)):
+        head += absolute(load(w, j * WIDE))
+    for j in range(REFLECTIONS, len(w)):
+        tail += absolute(load(w, j * WIDE))
+    store(facts, _TOTAL * WIDE, head + tail)
+    store(facts, _TAIL_SIZE * WIDE, tail)
+    for lane in range(len(logits)):
+        share = 1 / (1 + math.exp(-max(BUDGET_SLOPE * logits[lane] + BUDGET_SHIFT, BUDGET_FLOOR)))
+        larger = max(ceiling * share, facts[_TOTAL, lane])
+        budget, total = ceiling * share / larger, facts[_TOTAL, lane] / larger
+        shrink = budget / math.sqrt(math.sqrt(budget**4 + total**4))
+        size = max(facts[_TAIL_SIZE, lane] * shrink, TAIL_FLOOR)
+        facts[_SHRINK, lane], facts[_SHARE, lane] = shrink, share
+        facts[_TAIL_SIZE, lane], facts[_TAIL_GAIN, lane] = size, math.tanh(size) / size
+
+
+@routine
+def _prepare(w: Array, facts: Array, k: Array, head: Array, tail: Array) -> None:
+    """The reflections k, their polynomial `head` with its leading 1, and the tail between zeros."""
+    shrink, one = load(facts, _SHRINK * WIDE), splat(w, 1)
+    store(head, 0, one)
+    for order in range(len(k)):
+        reflection = _tanh(load(w, order * WIDE) * shrink)
+        _reflect(head[1:], order, reflection, one)
+        store(head, (1 + order) * WIDE, reflection)
+        store(k, order * WIDE, reflection)
+    gain = shrink * load(facts, _TAIL_GAIN * WIDE)
+    for j in range(len(k), len(w)):
+        store(tail, j * WIDE, load(w, j * WIDE) * gain)
 
 
 @kernel
 def _step_up(
     raw: Array, logits: Array, ceiling: float, a: Array, start: int, stop: int, space: Array
 ) -> None:
-    padded = -(-raw.shape[1] // _STAGES) * _STAGES
-    k, f, g, zero = space[0, :padded], space[1], space[2], splat(space, 0)
-    gains, delays = registers(zero), registers(zero)
+    order, steps = raw.shape[1], min(raw.shape[1], REFLECTIONS)
+    w, facts, k, head, tail = space[0, :order], space[1], space[2, :steps], space[3], space[4]
+    mirrored, result = space[5], space[6, :order]
     for tile in range(start, stop, WIDE):
         end = min(tile + WIDE, stop)
-        _reflections(raw[tile:end], logits[tile:end], ceiling, k, space[3])
-        store(f, 0, splat(f, 1))
-        store(g, 0, splat(g, 1))
-        for order in range(0, padded, _STAGES):
-            _mirror(f, g, order, _STAGES // 2)
-            for s in range(_STAGES):
-                gains[s], delays[s] = load(k, (order + s) * WIDE), zero
-            for i in range((order + _STAGES) // 2 + 1):
-                ahead, behind = load(f, i * WIDE), load(g, i * WIDE)
-                for s in range(_STAGES):
-                    delayed, delays[s] = delays[s], behind
-                    ahead, behind = ahead + gains[s] * delayed, delayed + gains[s] * ahead
-                store(f, i * WIDE, ahead)
-                store(g, i * WIDE, behind)
-        for lane in range(end - tile):
-            for j in range(1, a.shape[1] + 1):
-                a[tile + lane, j - 1] = f[j, lane] if 2 * j <= padded else g[padded - j, lane]
+        _gather(raw[tile:end], w)
+        _measure(w, logits[tile:end], ceiling, facts)
+        _prepare(w, facts, k, head, tail)
+        clear(result[steps:])
+        for j in range(steps):
+            store(result, j * WIDE, load(head, (1 + j) * WIDE))
+        if order > steps:
+            for j in range(steps + 1):
+                store(mirrored, j * WIDE, load(head, (steps - j) * WIDE))
+            accumulate(result, 1.0, mirrored, steps, steps + 1, tail)
+        _scatter(result, a[tile:end])
 
 
 @routine
-def _step_down(k: Array, f: Array, g: Array, df: Array, dg: Array) -> None:
-    """Undo the lattice, and replace each k with the gradient of the angle it is the tanh of."""
-    zero, one = splat(k, 0), splat(k, 1)
-    held, dheld, sums = registers(zero), registers(zero), registers(zero)
-    for order in range(len(k) - _STAGES, -1, -_STAGES):
-        _mirror(f, g, order + _STAGES, _STAGES)
-        middle, scale = (order + _STAGES) // 2, one
-        for s in range(_STAGES):
-            held[s], dheld[s], sums[s] = zero, zero, zero
-            gain = load(k, (order + s) * WIDE)
-            scale *= one - gain * gain  # each stage's division waits until the end of the sweep
-        scale = one / scale
-        for i in range(middle + _STAGES, -1, -1):
-            ahead, behind = load(f, i * WIDE), load(g, i * WIDE)
-            dahead, dbehind = load(df, i * WIDE), load(dg, i * WIDE)
-            for s in range(_STAGES - 1, -1, -1):
-                gain = load(k, (order + s) * WIDE)
-                ahead, delayed = ahead - gain * behind, behind - gain * ahead
-                sums[s] = sums[s] + dahead * delayed + dbehind * ahead
-                dahead, ddelayed = dahead + gain * dbehind, dbehind + gain * dahead
-                behind, dbehind, held[s], dheld[s] = held[s], dheld[s], delayed, ddelayed
-            store(f, i * WIDE, ahead * scale)
-            store(g, i * WIDE, behind * scale)
-            store(df, i * WIDE, dahead)
-            store(dg, i * WIDE, dbehind)
-        for i in range(order // 2 + 1, middle + 1):  # the adjoint of `_mirror`
-            if i <= order:
-                at = (order - i) * WIDE
-                store(dg, at, load(dg, at) + load(df, i * WIDE))
-                store(df, at, load(df, at) + load(dg, i * WIDE))
-            store(df, i * WIDE, zero)
-            store(dg, i * WIDE, zero)
-        for s in range(_STAGES):
-            gain = load(k, (order + s) * WIDE)
-            scale *= one - gain * gain
-            store(k, (order + s) * WIDE, sums[s] * scale)
+def _step_down(k: Array, a: Array, da: Array, dangles: Array) -> None:
+    one = splat(k, 1)
+    for order in range(len(k) - 1, -1, -1):
+        reflection = load(k, order * WIDE)
+        slope = one - reflection * reflection
+        _reflect(a, order, reflection * -1.0, one / slope)
+        store(
+            dangles,
+            order * WIDE,
+            (load(da, order * WIDE) + dot(a, order - 1, order, da, 0)) * slope,
+        )
+        _reflect(da, order, reflection, one)
+
+
+@routine
+def _unshrink(w: Array, dw: Array, facts: Array, logits: Array, dlogits: Array) -> None:
+    """From the gradients of the head's angles and of the tail, to those of the raw values."""
+    steps, shrink, zero = min(len(w), REFLECTIONS), load(facts, _SHRINK * WIDE), splat(w, 0)
+    for row, first, last in ((_HEAD_PULL, 0, steps), (_TAIL_PULL, steps, len(w))):
+        pull = zero
+        for j in range(first, last):
+            pull += load(dw, j * WIDE) * (load(w, j * WIDE) * shrink)
+        store(facts, row * WIDE, pull)
+    for lane in range(len(logits)):
+        size, gain, total = facts[_TAIL_SIZE, lane], facts[_TAIL_GAIN, lane], facts[_TOTAL, lane]
+        slope, tail_pull = 1 - (gain * size) ** 2, facts[_TAIL_PULL, lane]
+        # The gradient of log(budget / total).
+        pull = (facts[_HEAD_PULL, lane] + tail_pull * slope) * (1 - facts[_SHRINK, lane] ** 4)
+        is_free = BUDGET_SLOPE * logits[lane] + BUDGET_SHIFT >= BUDGET_FLOOR
+        dlogits[lane] = pull * BUDGET_SLOPE * (1 - facts[_SHARE, lane]) * is_free
+        facts[_HEAD_PULL, lane] = -pull / total if total else 0.0
+        facts[_TAIL_PULL, lane] = tail_pull * (slope - gain) / size * facts[_SHRINK, lane]
+    gain, pull = shrink, load(facts, _HEAD_PULL * WIDE)
+    for j in range(len(w)):
+        if j == steps:
+            gain, pull = (
+                gain * load(facts, _TAIL_GAIN * WIDE),
+                pull + load(facts, _TAIL_PULL * WIDE),
+            )
+        value = load(w, j * WIDE)
+        sign = value / (absolute(value) + 1e-300)
+        store(dw, j * WIDE, load(dw, j * WIDE) * gain + sign * pull)
 
 
 @kernel
 def _step_up_backward(
-    da: Array, a: Array, raw: Array, logits: Array, ceiling: float, draw: Array, dlogits: Array,
+    da: Array, raw: Array, logits: Array, ceiling: float, draw: Array, dlogits: Array,
     start: int, stop: int, space: Array,
 ) -> None:  # fmt: skip
-    order, padded = raw.shape[1], -(-raw.shape[1] // _STAGES) * _STAGES
-    k, f, g, df, dg, factors = space[0, :padded], space[1], space[2], space[3], space[4], space[5]
+    order, steps = raw.shape[1], min(raw.shape[1], REFLECTIONS)
+    w, facts, k, head, tail = space[0, :order], space[1], space[2, :steps], space[3], space[4]
+    gradient, dw, backwards = space[5], space[6, :order], space[7]
     for tile in range(start, stop, WIDE):
         end = min(tile + WIDE, stop)
-        _reflections(raw[tile:end], logits[tile:end], ceiling, k, factors)
-        for i in range(padded // 2 + _STAGES + 1):
-            for half in range(1, 5):
-                store(space[half], i * WIDE, splat(k, 0))
-        for lane in range(end - tile):
-            f[0, lane] = 1.0
-            for j in range(1, min(order, padded // 2) + 1):
-                f[j, lane], df[j, lane] = a[tile + lane, j - 1], da[tile + lane, j - 1]
-            for j in range(padded // 2 + 1, order + 1):
-                g[padded - j, lane] = a[tile + lane, j - 1]
-                dg[padded - j, lane] = da[tile + lane, j - 1]
-        store(g, padded // 2 * WIDE, load(f, padded // 2 * WIDE))
-        _step_down(k, f, g, df, dg)
-        for lane in range(end - tile):
-            row, pull = raw[tile + lane], 0.0
-            shrink, total, share = factors[0, lane], factors[1, lane], factors[2, lane]
+        _gather(raw[tile:end], w)
+        _gather(da[tile:end], gradient)
+        _measure(w, logits[tile:end], ceiling, facts)
+        _prepare(w, facts, k, head, tail)
+        if order > steps:
+            clear(dw[steps:])
+            accumulate(dw[steps:], 1.0, head, steps, steps + 1, gradient)
             for j in range(order):
-                pull += k[j, lane] * (row[j] * shrink)
-            pull *= 1 - shrink**4  # now the gradient of log(budget / total)
-            is_free = BUDGET_SLOPE * logits[tile + lane] + BUDGET_SHIFT >= BUDGET_FLOOR
-            dlogits[tile + lane] = pull * BUDGET_SLOPE * (1 - share) * is_free
-            pull = pull / total if total else 0.0
-            for j in range(order):
-                sign = np.float64(row[j] > 0) - np.float64(row[j] < 0)
-                draw[tile + lane, j] = k[j, lane] * shrink - sign * pull
+                store(backwards, j * WIDE, load(gradient, (order - 1 - j) * WIDE))
+            accumulate(gradient[:steps], 1.0, tail, order - 1, order - steps, backwards[1:])
+        _step_down(k, head[1:], gradient, dw)
+        _unshrink(w, dw, facts, logits[tile:end], dlogits[tile:end])
+        _scatter(dw, draw[tile:end])
 
 
 @kernel
@@ -188,31 +204,32 @@ def _schur_cohn(a: Array, stable: Array) -> None:
 
 def _jobs(raw: Tensor, weight: int) -> list[tuple[int, int]]:
     count, order = raw.shape
-    threads = runtime.threads_for(weight * count * order * (10 + order / 32))
+    threads = runtime.threads_for(weight * count * order * 12)
     return runtime.split(count, threads, WIDE)
 
 
-def _workspace(raw: Tensor, parts: int) -> Array:
-    return aligned((parts, raw.shape[1] + 3 * _STAGES + 1, WIDE), np.float64)
+def _workspace(raw: Tensor) -> Array:
+    (space,) = runtime.scratch(np.float64, (8, raw.shape[1] + REFLECTIONS + 1, WIDE))
+    space.fill(0)
+    return space
 
 
 def forward(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
     a = runtime.output(raw.shape, torch.float64)
     arguments = array(raw), array(logits), ceiling, array(a)
-    runtime.run(lambda job: _step_up(*arguments, *job, _workspace(raw, 4)), _jobs(raw, 1))
+    runtime.run(lambda job: _step_up(*arguments, *job, _workspace(raw)), _jobs(raw, 1))
     return a
 
 
-def backward(
-    da: Tensor, a: Tensor, raw: Tensor, logits: Tensor, ceiling: float
-) -> tuple[Tensor, Tensor]:
+def backward(da: Tensor, raw: Tensor, logits: Tensor, ceiling: float) -> tuple[Tensor, Tensor]:
     draw, dlogits = runtime.output(raw.shape, raw.dtype), runtime.output(logits.shape, logits.dtype)
-    arguments = array(da), array(a), array(raw), array(logits), ceiling, array(draw), array(dlogits)
-    runtime.run(lambda job: _step_up_backward(*arguments, *job, _workspace(raw, 6)), _jobs(raw, 3))
+    arguments = array(da), array(raw), array(logits), ceiling, array(draw), array(dlogits)
+    runtime.run(lambda job: _step_up_backward(*arguments, *job, _workspace(raw)), _jobs(raw, 2))
     return draw, dlogits
 
 
-def is_stable(a: Tensor) -> Tensor:
+def schur_cohn(a: Array) -> Array:
+    """Whether each row of a (count, order) is a stable denominator."""
     stable = np.ones(len(a), np.bool_)
-    _schur_cohn(array(a).astype(np.float64), stable)
-    return torch.from_numpy(stable)
+    _schur_cohn(a.astype(np.float64), stable)
+    return stable

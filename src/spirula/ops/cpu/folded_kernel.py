@@ -5,6 +5,7 @@ which turns the transform into a convolution of any convenient size.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from spirula.ops.cpu import runtime
+from spirula.ops.cpu.denominator import schur_cohn
 from spirula.ops.cpu.fft import conjugate, get, put, transform, untransform
 from spirula.ops.cpu.fft_plan import Plan, choose_shape, make_plan, radices
 from spirula.ops.cpu.jit import Array, inline, kernel, routine
@@ -30,6 +32,7 @@ from spirula.ops.cpu.simd import (
 from spirula.ops.reference import POLE_ON_BIN
 
 _CYCLES_PER_TAP = 10
+_LOW_ORDER, _SHORTEST_PERIOD = 16, 1024
 
 
 class Evaluator(NamedTuple):
@@ -41,6 +44,7 @@ class Evaluator(NamedTuple):
 
 
 class Circle(NamedTuple):
+    period: int
     coefficients: Evaluator
     taps: Evaluator
     bins: int
@@ -130,7 +134,7 @@ def _fold(
         _evaluate_row(0.0, b[channel], line, work, circle)
         for v in range(-(-circle.bins // WIDE)):
             put(work, v, get(work, v) * get(inverse, v) * get(circle.weights, v))
-        _interpolate(work, circle.bins, circle.taps, taps[channel])
+        _interpolate(work, circle.bins, circle.taps, taps[channel, : circle.period])
         taps[channel, 0] += h0[channel]
 
 
@@ -146,7 +150,7 @@ def _fold_backward(
         if is_first:
             _reciprocal(a[channel // sharing], line, inverse, circle)
         _evaluate_row(0.0, b[channel], line, numerator, circle)
-        _evaluate(dtaps[channel], work, circle.taps)
+        _evaluate(dtaps[channel, : circle.period], work, circle.taps)
         for v in range(-(-circle.bins // WIDE)):
             gradient = get(work, v) * conjugate(get(inverse, v) * get(circle.weights, v))
             term = gradient * conjugate(get(inverse, v) * get(numerator, v))
@@ -193,11 +197,13 @@ def _bluestein(period: int, size: int) -> Evaluator:
 def _circle_of_sizes(period: int, short: int, long: int) -> Circle:
     if not short:
         direct = Evaluator(make_plan(period, 1, 8, 0.0), np.empty(0), np.empty(0))
-        return Circle(direct, direct, period, _as_vectors(np.full(period, 1 / period)))
+        return Circle(period, direct, direct, period, _as_vectors(np.full(period, 1 / period)))
     bins = period // 2 + 1  # the others are these bins' conjugates
     weights = _chirp(period, bins).conj() * 2 / period
     weights[[0, -1]] /= 2
-    return Circle(_bluestein(period, short), _bluestein(period, long), bins, _as_vectors(weights))
+    return Circle(
+        period, _bluestein(period, short), _bluestein(period, long), bins, _as_vectors(weights)
+    )
 
 
 def _circle(period: int, order: int, length: int) -> Circle:
@@ -207,16 +213,29 @@ def _circle(period: int, order: int, length: int) -> Circle:
     return _circle_of_sizes(period, *(size * columns for size, columns in shapes))
 
 
+def _shortest_period(a: Tensor, period: int) -> int:
+    """Low-order responses that die out long before the period fold alike at a shorter one."""
+    order, shorter = a.shape[1], _SHORTEST_PERIOD
+    while order <= _LOW_ORDER and 3 * shorter <= period:
+        # Even if all poles coincide, this decay leaves less than rounding, in the gradient too.
+        radius = math.exp(-(50 + 5 * order) / shorter)
+        if schur_cohn(array(a) / radius ** np.arange(1, order + 1)).all():
+            return shorter
+        shorter *= 2
+    return period
+
+
 def _workspace(circle: Circle, order: int, buffers: int) -> tuple[Array, Array]:
     size = max(circle.coefficients.plan.size, circle.taps.plan.size)
-    return np.empty(order + 1), aligned((buffers, 2 * size + WIDE), np.float64)
+    return np.empty(order + 1), runtime.scratch(np.float64, (buffers, 2 * size + WIDE))[0]
 
 
 def forward(
     a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
 ) -> Tensor:
-    (channels, order), circle = b.shape, _circle(period, b.shape[1], length)
-    taps = runtime.output((channels, length), dtype)
+    (channels, order), period = b.shape, _shortest_period(a, period)
+    circle = _circle(period, order, min(length, period))
+    taps = runtime.output((channels, length), dtype, zeroed=length > period)
     arrays = array(a), array(b), array(h0), array(taps)
     runtime.run(
         lambda job: _fold(*arrays, *job, circle, *_workspace(circle, order, 2)),
@@ -228,7 +247,8 @@ def forward(
 def backward(
     dtaps: Tensor, a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (channels, order), circle = b.shape, _circle(period, b.shape[1], length)
+    (channels, order), period = b.shape, _shortest_period(a, period)
+    circle = _circle(period, order, min(length, period))
     jobs = runtime.split(channels, runtime.threads_for(2 * _CYCLES_PER_TAP * channels * period))
     db, inputs = runtime.output(b.shape, b.dtype), (array(dtaps), array(a), array(b))
     # Threads that share a denominator each keep their own part of its gradient.

@@ -1,7 +1,6 @@
 """The recurrence w = x / A, y = B w, in float64, with one channel in each lane.
 
-Buffers are (time, lanes). Forward, backward and the coefficients' gradients are all one sliding
-product, which makes eight outputs for each two loads.
+Buffers are (time, lanes). Forward, backward and the coefficients' gradients are all sliding products.
 """
 
 import numpy as np
@@ -10,55 +9,12 @@ from torch import Tensor
 
 from spirula.ops.cpu import runtime
 from spirula.ops.cpu.jit import Array, inline, kernel, routine
-from spirula.ops.cpu.runtime import aligned, array
+from spirula.ops.cpu.runtime import aligned, array, rows
 from spirula.ops.cpu.segments import find_segments
-from spirula.ops.cpu.simd import WIDE, Vector, load, load_some, registers, splat, store, store_some
+from spirula.ops.cpu.simd import WIDE, load, load_some, registers, splat, store, store_some
+from spirula.ops.cpu.sliding import BLOCK, accumulate, clear, dot, slide
 
-_BLOCK = 8
 _LIVE_STEPS = 64  # how far a live history slides before it moves back
-
-
-@inline
-def _slide(u: Array, last: int, count: int, v: Array, at: int, sums: Vector) -> None:
-    """sums[i] = sum over j < count of u[last - j] * v[at + i + j], for a block of i."""
-    window = registers(splat(u, 0))
-    for i in range(_BLOCK):
-        sums[i] = splat(u, 0)
-    for i in range(1, _BLOCK):
-        window[i] = load(v, (at + i - 1) * WIDE)
-    for j in range(count):
-        for i in range(_BLOCK - 1):
-            window[i] = window[i + 1]
-        window[_BLOCK - 1] = load(v, (at + j + _BLOCK - 1) * WIDE)
-        factor = load(u, (last - j) * WIDE)
-        for i in range(_BLOCK):
-            sums[i] = sums[i] + factor * window[i]
-
-
-@inline
-def _dot(u: Array, last: int, count: int, v: Array, at: int) -> Vector:
-    """The first of `_slide`'s sums."""
-    sums = registers(splat(u, 0))
-    for i in range(4):
-        sums[i] = splat(u, 0)
-    for j in range(0, count - 3, 4):
-        for i in range(4):
-            sums[i] = sums[i] + load(u, (last - j - i) * WIDE) * load(v, (at + j + i) * WIDE)
-    for j in range(count - count % 4, count):
-        sums[0] = sums[0] + load(u, (last - j) * WIDE) * load(v, (at + j) * WIDE)
-    return sums[0] + sums[1] + (sums[2] + sums[3])
-
-
-@routine
-def _accumulate(out: Array, sign: float, u: Array, last: int, count: int, v: Array) -> None:
-    """Add `sign` times the sliding product of u and v to all of `out`."""
-    sums, whole = registers(splat(u, 0)), len(out) - len(out) % _BLOCK
-    for t in range(0, whole, _BLOCK):
-        _slide(u, last, count, v, t, sums)
-        for i in range(_BLOCK):
-            store(out, (t + i) * WIDE, load(out, (t + i) * WIDE) + sums[i] * sign)
-    for t in range(whole, len(out)):
-        store(out, t * WIDE, load(out, t * WIDE) + _dot(u, last, count, v, t) * sign)
 
 
 @routine
@@ -66,28 +22,22 @@ def _divide(w: Array, a: Array, order: int) -> None:
     """w holds `order` past values and then inputs, which become input / A."""
     sums, fresh = registers(splat(w, 0)), registers(splat(w, 0))
     length = len(w) - order
-    whole = length - length % _BLOCK
-    for t in range(0, whole, _BLOCK):
-        for i in range(_BLOCK):
+    whole = length - length % BLOCK
+    for t in range(0, whole, BLOCK):
+        for i in range(BLOCK):
             fresh[i] = load(w, (order + t + i) * WIDE)
             store(w, (order + t + i) * WIDE, splat(w, 0))
-        _slide(a, order, order, w, t, sums)
-        for i in range(_BLOCK):
+        slide(a, order, order, w, t, sums)
+        for i in range(BLOCK):
             fresh[i] = fresh[i] - sums[i]
-        for i in range(_BLOCK):  # what the block's own values add to its later ones
+        for i in range(BLOCK):  # what the block's own values add to its later ones
             store(w, (order + t + i) * WIDE, fresh[i])
-            for later in range(_BLOCK):
+            for later in range(BLOCK):
                 if later > i:
                     fresh[later] = fresh[later] - load(a, (later - i) * WIDE) * fresh[i]
     for t in range(whole, length):
         at = (order + t) * WIDE
-        store(w, at, load(w, at) - _dot(a, order, order, w, t))
-
-
-@inline
-def _clear(buffer: Array) -> None:
-    for t in range(len(buffer)):
-        store(buffer, t * WIDE, splat(buffer, 0))
+        store(w, at, load(w, at) - dot(a, order, order, w, t))
 
 
 @inline
@@ -113,15 +63,15 @@ def _filter(x: Array, y: Array, row: int, tile: int, filters: Array, w: Array, o
     order = len(w) - len(out)
     _read(w[order:], x, row, 1, tile * WIDE)
     _divide(w, filters[tile, 1], order)
-    _clear(out)
-    _accumulate(out, 1.0, filters[tile, 0], order, order + 1, w)
+    clear(out)
+    accumulate(out, 1.0, filters[tile, 0], order, order + 1, w)
     _write(out, y, row, 1, tile * WIDE)
 
 
 @inline
 def _begin(w: Array, state: Array, row: int, tile: int, is_reset: bool) -> None:
     if is_reset:
-        _clear(w)
+        clear(w)
     else:
         _read(w, state, row * len(w), 1, tile * WIDE)
 
@@ -157,19 +107,19 @@ def _recur_backward(
             _begin(w[:order], state, row, tile, is_reset)
             _read(w[order:], x, first, 1, channel)
             _divide(w, a, order)
-            _clear(back[:order])
+            clear(back[:order])
             _read(back[order:], dy, first + length - 1, -1, channel)
-            _clear(dw)
+            clear(dw)
             if index + 1 == len(segments) or segments[index + 1, 0] // time != row:
                 _read(dw[order : 2 * order], dfinal, (row + 1) * order - 1, -1, channel)
-            _accumulate(dw[order:end], 1.0, b, order, order + 1, back)
+            accumulate(dw[order:end], 1.0, b, order, order + 1, back)
             _divide(dw[:end], a, order)
             _write(dw[order:end], dx, first + length - 1, -1, channel)
-            _accumulate(dfilters[tile, 0], 1.0, back, end - 1, length, w)
-            _accumulate(dfilters[tile, 1, :order], -1.0, dw, end - 1, length, w)
+            accumulate(dfilters[tile, 0], 1.0, back, end - 1, length, w)
+            accumulate(dfilters[tile, 1, :order], -1.0, dw, end - 1, length, w)
             if not is_reset:
-                _accumulate(dw[end:], 1.0, back, end - 1, min(length, order), b[1:])
-                _accumulate(dw[end:], -1.0, dw, end - 1, min(length, order), a[1:])
+                accumulate(dw[end:], 1.0, back, end - 1, min(length, order), b[1:])
+                accumulate(dw[end:], -1.0, dw, end - 1, min(length, order), a[1:])
                 _write(dw[end:], dstate, (row + 1) * order - 1, -1, channel)
 
 
@@ -205,10 +155,6 @@ def _pack(b: Tensor, a: Tensor, room: int) -> Array:
     return filters
 
 
-def _rows(x: Tensor) -> Array:
-    return array(x).reshape(-1, x.shape[2])
-
-
 Job = tuple[int, Array, int, int]  # share of the batch, its segments, first and last tile
 
 
@@ -228,10 +174,10 @@ def forward(
     time, order = x.shape[1], a.shape[1]
     y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     final = runtime.output(state.shape, state.dtype)
-    arrays = _rows(x), _rows(y), _pack(b, a, order + _BLOCK), _rows(state), _rows(final)
+    arrays = rows(x), rows(y), _pack(b, a, order + BLOCK), rows(state), rows(final)
 
     def work(job: Job) -> None:
-        space = aligned((2, order + time, WIDE), np.float64)
+        (space,) = runtime.scratch(np.float64, (2, order + time, WIDE))
         _recur(*arrays, job[1], time, order, *job[2:], space)
 
     runtime.run(work, _jobs(x, order, lengths, reset))
@@ -245,12 +191,12 @@ def backward(
     time, (channels, order) = x.shape[1], a.shape
     dx = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     dstate = runtime.output(state.shape, state.dtype, zeroed=True)
-    filters, jobs = _pack(b, a, 2 * order + _BLOCK), _jobs(x, order, lengths, reset)
+    filters, jobs = _pack(b, a, 2 * order + BLOCK), _jobs(x, order, lengths, reset)
     shares = aligned((jobs[-1][0] + 1, len(filters), 2, order + 1, WIDE), np.float64, zeroed=True)
-    signals, states = (_rows(x), _rows(dy), _rows(dx)), (_rows(state), _rows(dfinal), _rows(dstate))
+    signals, states = (rows(x), rows(dy), rows(dx)), (rows(state), rows(dfinal), rows(dstate))
 
     def work(job: Job) -> None:
-        space = aligned((3, 2 * order + time, WIDE), np.float64)
+        (space,) = runtime.scratch(np.float64, (3, 2 * order + time, WIDE))
         sizes = time, order, job[2], job[3]
         _recur_backward(*signals, filters, shares[job[0]], *states, job[1], *sizes, space)
 
@@ -265,7 +211,7 @@ class LiveFilter:
     def __init__(self, b: Tensor, a: Tensor, batch_size: int) -> None:
         order = a.shape[1]
         steps = max(_LIVE_STEPS, order // 4)
-        self._filters = _pack(b, a, order + _BLOCK)
+        self._filters = _pack(b, a, order + BLOCK)
         shape = batch_size, len(self._filters), order + steps, WIDE
         self._history = aligned(shape, np.float64, zeroed=True)
         self._out, self._at = aligned((steps, WIDE), np.float64), 0

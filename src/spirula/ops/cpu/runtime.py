@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import math
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -19,8 +20,11 @@ Job = TypeVar("Job")
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _CACHE_LINE = 64
-_HUGE_PAGES_FROM = 1 << 22
-_CYCLES_PER_THREAD = 150_000  # less work than this does not pay for waking a thread
+_HUGE_PAGE = 1 << 21
+_CYCLES_PER_THREAD = 500_000  # less work than this does not pay for waking a thread
+_MOST_KEPT = 1 << 25  # bytes of scratch for each thread
+
+_kept: dict[int, Array] = {}  # not threading.local, which OpenMP's threads lose after each call
 
 # Torch's OpenMP threads spin between its ops, so a pool of our own would fight them for cores.
 _openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
@@ -83,16 +87,39 @@ def _run_on_openmp(
 
 
 def aligned(shape: tuple[int, ...], dtype: DTypeLike, zeroed: bool = False) -> Array:
-    """An array that starts on a cache line."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE
-    memory = np.zeros(size, np.uint8) if zeroed else np.empty(size, np.uint8)
+    """An array that starts on a cache line or, if it is large, fills whole huge pages."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    boundary = _HUGE_PAGE if size >= _HUGE_PAGE else _CACHE_LINE
+    memory = np.empty(size + 2 * boundary, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
-    return np.ndarray(shape, dtype, memory, -address % _CACHE_LINE)
+    result = np.ndarray(shape, dtype, memory, -address % boundary)
+    if zeroed:
+        result.fill(0)  # np.zeros maps pages that fault twice, to be read and then written
+    return result
+
+
+def scratch(dtype: DTypeLike, *shapes: tuple[int, ...]) -> list[Array]:
+    """Arrays of whole vectors for this thread to work in, until its next call.
+
+    Fresh pages cost as much as the work done in them, so each thread keeps a bounded block.
+    """
+    sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape in shapes]
+    memory = _kept.get(thread := threading.get_ident())
+    if memory is None or len(memory) < sum(sizes):
+        memory = aligned((sum(sizes),), np.uint8)
+        if len(memory) <= _MOST_KEPT:
+            if len(_kept) > 2 * torch.get_num_threads():
+                _kept.clear()  # most of their threads have ended
+            _kept[thread] = memory
+    offsets = itertools.accumulate(sizes, initial=0)
+    return [
+        np.ndarray(shape, dtype, memory, at) for shape, at in zip(shapes, offsets, strict=False)
+    ]
 
 
 def output(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
     """A new float tensor. NumPy asks for huge pages, which are several times faster to touch."""
-    if math.prod(shape) * dtype.itemsize >= _HUGE_PAGES_FROM:
+    if math.prod(shape) * dtype.itemsize >= _HUGE_PAGE:
         return torch.from_numpy(aligned(tuple(shape), f"f{dtype.itemsize}", zeroed))
     return (torch.zeros if zeroed else torch.empty)(*shape, dtype=dtype, device="cpu")
 
@@ -100,3 +127,8 @@ def output(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Te
 def array(tensor: Tensor) -> Array:
     """The tensor's memory, or a copy if it is not contiguous."""
     return tensor.contiguous().numpy(force=True)
+
+
+def rows(tensor: Tensor) -> Array:
+    """`array`, as (everything else, channels)."""
+    return array(tensor).reshape(-1, tensor.shape[-1])

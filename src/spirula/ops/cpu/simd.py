@@ -204,11 +204,43 @@ def reverse(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def absolute(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        (value,) = arguments
+        is_negative = builder.fcmp_ordered("<", value, value.type(None))
+        return builder.select(is_negative, builder.fneg(value), value)
+
+    return vector(vector), emit
+
+
+@intrinsic
 def minimum(_: Any, left: Any, right: Any) -> Any:
+    """Lane by lane. It is `right` where either is NaN."""
+
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *arguments), *arguments)
 
     return left(left, right), emit
+
+
+@intrinsic
+def power_of_two(_: Any, vector: Any) -> Any:
+    """2 ** n and x - n, for the whole number n nearest to each x. It must be a normal exponent."""
+    bits = vector.dtype.bitwidth
+    fraction, bias = (23, 127) if bits == 32 else (52, 1023)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (x,) = arguments
+        whole = ir.VectorType(ir.IntType(bits), vector.lanes)
+        magic = ir.Constant(x.type, [1.5 * 2**fraction + bias] * vector.lanes)
+        rounded = builder.fadd(x, magic)  # its lowest bits are now n + bias
+        power = builder.shl(builder.bitcast(rounded, whole), whole([fraction] * vector.lanes))
+        rest = builder.fsub(x, builder.fsub(rounded, magic))
+        return context.make_tuple(
+            builder, signature.return_type, [builder.bitcast(power, x.type), rest]
+        )
+
+    return types.UniTuple(vector, 2)(vector), emit
 
 
 @intrinsic
