@@ -23,7 +23,7 @@ def published(folder: Path) -> ModuleType:
 def side_by_side(
     calls: Mapping[str, Callable[[], object]], seconds: float = 0.1, rounds: int = 3
 ) -> dict[str, float]:
-    """The median seconds of each call, after a warm-up. They take turns, so drift hits all alike."""
+    """The median seconds of each call, after a warm-up. They take turns, to share any drift."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for call in calls.values():
         call()

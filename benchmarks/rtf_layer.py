@@ -109,6 +109,16 @@ def compare_shapes(reference: Callable[..., nn.Module]) -> None:
     print_target("Least lead over the reference", min(ratio[0] for _, ratio in ratios), least=1)
 
 
+def compare_slow_pole() -> None:
+    """The worst case: a long, narrow, low-order layer whose response outlasts the input."""
+    layer, x = RTF(1, 2, 100_000), torch.randn(1, 100_000, 1)
+    layer.denominator.data[0, 0], layer.budget.data[0] = -9.0, 2.0
+    layers = {"ours": layer, **{form: Philtorch(1, 2, False, form) for form in ("df2", "tdf2")}}
+    times = side_by_side({name: training_step(layer, x) for name, layer in layers.items()})
+    lead = min(times["df2"], times["tdf2"]) / times["ours"]
+    print_target("Lead over philtorch at (1, 100000, 1), with a pole at 0.99998", lead, least=2)
+
+
 def compare_memory_and_orders(reference: Callable[..., nn.Module]) -> None:
     x = torch.randn(8, 4096, 256)
     steps = [training_step(awake(kind(256, 64, 4096)), x) for kind in (RTF, reference)]
@@ -133,6 +143,7 @@ def main(reference: Path, shapes: bool = True) -> None:
     print_machine()
     if shapes:
         compare_shapes(published(reference).rtf.RTF)
+        compare_slow_pole()
     compare_memory_and_orders(published(reference).rtf.RTF)
 
 

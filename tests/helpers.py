@@ -2,6 +2,8 @@
 
 import torch
 
+from spirula import RTF
+
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-9}
 
 
@@ -16,3 +18,29 @@ def assert_near(actual, expected, tolerance):
 def random_masks(batch, time, padded, resets):
     lengths = torch.randint(time + 1, (batch,)) if padded else None
     return lengths, torch.rand(batch, time) < 3 / (time + 3) if resets else None
+
+
+def trained(model):
+    """Weights as after training: slow poles at the edge of the budget. Zeros hide most faults."""
+    for layer in model.modules():
+        if isinstance(layer, RTF):
+            decay = 0.5 ** torch.arange(layer.state_size).clamp(max=8)
+            layer.numerator.data.normal_(std=0.1)
+            layer.denominator.data.normal_(std=0.3 if layer.constraint == "none" else 3).mul_(decay)
+            if layer.constraint == "stable":
+                layer.budget.data.fill_(1.0)
+    return model
+
+
+def unstable_rtf(channels=5, order=4, trunc_len=80):
+    """Channel 0 has a pole at 2, channel 1 a pair just outside the circle; the rest are mild."""
+    layer = trained(RTF(channels, order, trunc_len, constraint="none"))
+    layer.denominator.data[:2] = 0
+    layer.denominator.data[0, 0] = -2.0
+    layer.denominator.data[1, :2] = torch.tensor([-1.2, 1.03])
+    return layer
+
+
+def leaves(state):
+    for part in state:
+        yield from [part] if isinstance(part, torch.Tensor) else leaves(part)

@@ -1,7 +1,8 @@
 """The one error that Spirula raises for bad input, and checks of plain arguments."""
 
+import math
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 
 
 class SpirulaError(ValueError):
@@ -18,3 +19,17 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise SpirulaError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_number(name: str, value: object, above: float, up_to: float = math.inf) -> float:
+    """Return `value` as a float, if it is finite and in (above, up_to]."""
+    if not isinstance(value, Real) or not above < float(value) <= up_to or math.isinf(value):
+        limit = f" and at most {up_to:g}" if math.isfinite(up_to) else ""
+        raise SpirulaError(f"{name} must be a number above {above:g}{limit}, not {value!r}.")
+    return float(value)
+
+
+def check_chance(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise SpirulaError(f"{name} must be at least 0 and less than 1, not {value!r}.")
+    return float(value)

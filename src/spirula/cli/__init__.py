@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Bad input gets a message, not a traceback."""
     try:
         command = tyro.cli(
-            commands.Command,  # type: ignore[call-overload]
+            commands.Command,
             args=arguments,
             prog="spirula",
             description="Sequence models that train in parallel and run as an exact stream.",

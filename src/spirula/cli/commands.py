@@ -42,6 +42,7 @@ class Fit:
     def execute(self) -> None:
         from spirula.tasks.signal import fit_signal
 
+        assert self.job is not None  # it is only there to make a lone job a subcommand
         fit_signal(self.job)
         if not self.job.quiet:
             print(f"Saved the model with the best validation error to {self.job.out}")

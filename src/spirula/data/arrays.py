@@ -33,7 +33,7 @@ def read_arrays(path: Path, columns: Sequence[str], rows: Rows, max_bytes: int) 
 
 
 def _load_matlab(
-    path: Path, file: BinaryIO, columns: Sequence[str], max_bytes: int
+    path: Path, file: Any, columns: Sequence[str], max_bytes: int
 ) -> list[tuple[str, Any]]:
     from scipy.io import matlab
 

@@ -47,8 +47,12 @@ def write_table(
         # A spreadsheet would run such a name as a formula.
         safe = [f"'{name}" if re.match(r"\s*[=+\-@]", name) else name for name in names]
         plain = all(re.fullmatch(r"[^,;|\s]+", name) for name in safe)
-        quoting = csv.QUOTE_MINIMAL if plain else csv.QUOTE_ALL
-        csv.writer(file, delimiter=separator, lineterminator="\n", quoting=quoting).writerow(safe)
+        csv.writer(
+            file,
+            delimiter=separator,
+            lineterminator="\n",
+            quoting=csv.QUOTE_MINIMAL if plain else csv.QUOTE_ALL,
+        ).writerow(safe)
         for block in blocks:
             number = "%.9g" if block.itemsize <= 4 else "%r"  # enough digits to read back exactly
             line = separator.join([number] * len(names)) + "\n"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, Literal, Self
 
 import torch
@@ -11,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from spirula import ops
-from spirula.errors import SpirulaError, check_choice, check_count
+from spirula.errors import SpirulaError, check_chance, check_choice, check_count, check_number
 from spirula.layers import rtf_import
 from spirula.layers.base import Layer, check_state
 from spirula.layers.state import State, ages, recent
@@ -62,18 +61,19 @@ class RTF(Layer):
         self.num_a = self.d_model if num_a is None else check_count("num_a", num_a)
         if d_model % self.num_a:
             raise SpirulaError(f"num_a must divide d_model, but {num_a} does not divide {d_model}.")
-        if not isinstance(dropout, Real) or not 0 <= dropout < 1:
-            raise SpirulaError(f"dropout must be at least 0 and less than 1, not {dropout!r}.")
         if not isinstance(bidirectional, bool):
             raise SpirulaError(f"bidirectional must be True or False, not {bidirectional!r}.")
-        if not isinstance(ceiling, Real) or not 0 < ceiling <= _HIGHEST_CEILING:
-            raise SpirulaError(f"ceiling must be above 0 and at most 12, not {ceiling!r}.")
         check_choice("init", init, ("zeros", "xavier", "montel"))
         check_choice("constraint", constraint, _CONSTRAINTS)
         if constraint != "stable" and ceiling != 6:
             raise SpirulaError('ceiling applies only to constraint="stable".')
-        self.dropout, self.bidirectional, self.init = float(dropout), bidirectional, init
-        self.constraint, self.ceiling = constraint, float(ceiling)
+        self.dropout, self.bidirectional, self.init = (
+            check_chance("dropout", dropout),
+            bidirectional,
+            init,
+        )
+        self.constraint = constraint
+        self.ceiling = check_number("ceiling", ceiling, 0, _HIGHEST_CEILING)
         self.period = self.trunc_len + self.trunc_len % 2
 
         banks = 1 + bidirectional  # forward filters come first

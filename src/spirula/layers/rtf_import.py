@@ -66,7 +66,7 @@ def fold_coefficients(b: ArrayLike, a: ArrayLike, trunc_len: int) -> Weights:
 def _polynomials(name: str, values: ArrayLike) -> Tensor:
     if torch.as_tensor(values).is_complex():
         raise SpirulaError(f"{name} must be real.")
-    result = torch.atleast_2d(torch.as_tensor(values, dtype=torch.float64).detach())
+    result: Tensor = torch.atleast_2d(torch.as_tensor(values, dtype=torch.float64).detach())
     if result.dim() > 2 or not result.numel() or not result.isfinite().all():
         raise SpirulaError(f"{name} must be finite, of shape (terms,) or (channels, terms).")
     return result

@@ -10,17 +10,21 @@ from spirula.layers import RTF, Composite, Layer
 
 
 class Block(Composite):
-    """x + GLU(Linear(GELU(RTF(x)))): the filters mix time, and the rest mixes channels."""
+    """x + GLU(Linear(GELU(RTF(x)))): the filters mix time, and the rest mixes channels.
 
-    def __init__(self, rtf: RTF) -> None:
+    Without the GELU a block is smoother, and fits physical systems much more closely.
+    """
+
+    def __init__(self, rtf: RTF, *, gelu: bool = True) -> None:
         super().__init__()
         self.in_channels = self.out_channels = rtf.d_model
-        self.rtf = rtf
+        self.rtf, self.gelu = rtf, gelu
         self.mix = nn.Linear(rtf.d_model, 2 * rtf.d_model)
 
     def parts(self) -> list[Layer]:
         return [self.rtf]
 
     def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
-        both = F.linear(F.gelu(through(self.rtf, x)), self.mix.weight)
+        filtered = through(self.rtf, x)
+        both = F.linear(F.gelu(filtered) if self.gelu else filtered, self.mix.weight)
         return ops.gated_sum(x, both, self.mix.bias)

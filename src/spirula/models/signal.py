@@ -50,9 +50,9 @@ class SignalModel(Composite):
         out_channels: int,
         *,
         width: int = 16,
-        blocks: int = 4,
+        blocks: int = 6,
         state_size: int = 16,
-        trunc_len: int = 1024,
+        trunc_len: int = 512,
         ceiling: float = 6.0,
         inputs: Sequence[str] = (),
         targets: Sequence[str] = (),
@@ -68,7 +68,10 @@ class SignalModel(Composite):
         self.target_scaling = Scaling(self.out_channels)
         self.network = Sequential(
             nn.Linear(self.in_channels, width),
-            *(Block(RTF(width, state_size, trunc_len, ceiling=ceiling)) for _ in range(blocks)),
+            *(
+                Block(RTF(width, state_size, trunc_len, ceiling=ceiling), gelu=False)
+                for _ in range(blocks)
+            ),
             nn.Linear(width, self.out_channels),
         )
 

@@ -18,7 +18,7 @@ _forced_reference = False
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Inside this block, in every thread, ops use the "reference" or pick for themselves: "auto"."""
+    """Make every thread's ops take the "reference", or pick for themselves ("auto")."""
     global _forced_reference
     check_choice("backend", name, ("auto", "reference"))
     before, _forced_reference = _forced_reference, name == "reference"
@@ -44,7 +44,7 @@ def takes_kernels(arguments: Sequence[object]) -> bool:
     """Kernels need plain CPU memory. Transforms and exports need to see torch's own ops."""
     if _forced_reference or is_transformed() or torch.compiler.is_exporting():
         return False
-    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
     for argument in arguments:
         if isinstance(argument, Tensor) and not (argument.is_cpu and type(argument) in _PLAIN):
@@ -58,7 +58,7 @@ def tuned(
     backward: Callable[..., tuple[Tensor, ...]],
     *,
     differentiable: int,
-    outputs_like: Function,
+    outputs_like: Callable[..., Any],
 ) -> Function:
     """Join a reference and its CPU kernels into one op.
 
@@ -112,11 +112,13 @@ def tuned(
         setup_context=remember,
     )
 
+    apply: Callable[..., Any] = Eager.apply
+
     def op(*arguments: Any) -> Any:
         if not takes_kernels(arguments):
             return reference(*arguments)
         if torch.compiler.is_compiling():
             return compiled(*arguments)
-        return Eager.apply(*arguments) if torch.is_grad_enabled() else forward(*arguments)
+        return apply(*arguments) if torch.is_grad_enabled() else forward(*arguments)
 
     return cast(Function, op)

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spirula.ops import reference
-from spirula.ops.cpu import convolution, denominator, folded_kernel as folding, recurrence
+from spirula.ops.cpu import convolution, denominator, recurrence
+from spirula.ops.cpu import folded_kernel as folding
 from spirula.ops.dispatch import takes_kernels, tuned
 from spirula.ops.precision import cast, widen, working
 
@@ -23,9 +24,7 @@ _folded_kernel = tuned(
     folding.forward,
     folding.backward,
     differentiable=3,
-    outputs_like=lambda a, b, h0, period, length, dtype: b.new_empty(
-        (b.shape[0], length), dtype=dtype
-    ),
+    outputs_like=lambda a, b, *rest: b.new_empty((b.shape[0], rest[2]), dtype=rest[3]),
 )
 _convolve = tuned(
     reference.convolve,

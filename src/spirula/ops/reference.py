@@ -73,7 +73,7 @@ def folded_kernel(
     denominator = torch.fft.rfft(a, period)
     margin = denominator.detach().abs().amin(1) / torch.linalg.vector_norm(a.detach(), dim=1)
     numerator = torch.fft.rfft(F.pad(widen(b), (1, 0)), period).unflatten(0, (a.shape[0], -1))
-    taps = torch.fft.irfft(numerator / denominator[:, None], period)[..., :length]
+    taps: Tensor = torch.fft.irfft(numerator / denominator[:, None], period)[..., :length]
     taps = taps.masked_fill((margin < POLE_ON_BIN)[:, None, None], torch.nan).flatten(0, 1)
     return (taps + F.pad(widen(h0)[:, None], (0, length - 1))).to(dtype)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from spirula.errors import SpirulaError, check_count
-from spirula.training.options import Training, check_positive
+from spirula.errors import check_count, check_number
+from spirula.training.options import Training
 
 
 @dataclass
@@ -27,24 +27,21 @@ class FitSignal(Training):
     """Channels in each block."""
     blocks: int = 6
     """Residual blocks."""
-    state_size: int = 16
-    """The order of each filter."""
+    state_size: int | None = None
+    """The order of each filter. By default 16, or less for a record under 6,400 rows."""
     window: int = 512
     """Rows in a training example. Its first 3/8 must outlast the system's memory."""
     batch_size: int = 8
     """Windows in a step."""
-    learning_rate: float = 0.01
+    learning_rate: float = 0.015
     """The highest rate, reached after the warm-up."""
     ceiling: float = 6.0
     """How sharp a resonance may become, up to 12."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.data = Path(self.data)
-        check_count("window", self.window, 2 * check_count("state_size", self.state_size))
+    def check(self) -> None:
+        super().check()
+        order = 16 if self.state_size is None else check_count("state_size", self.state_size)
+        check_count("window", self.window, 2 * order)
         check_count("batch_size", self.batch_size)
-        check_positive("learning_rate", self.learning_rate)
-        if not 0 < self.validation <= 0.5:
-            raise SpirulaError(
-                f"validation must be above 0 and at most 0.5, not {self.validation}."
-            )
+        check_number("learning_rate", self.learning_rate, 0)
+        check_number("validation", self.validation, 0, 0.5)

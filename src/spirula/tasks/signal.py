@@ -1,5 +1,6 @@
 """System identification: fit a `SignalModel` to a record, score it in free run, and stream it."""
 
+import itertools
 import math
 import os
 import zlib
@@ -17,20 +18,22 @@ from spirula.errors import SpirulaError, check_count
 from spirula.models import SignalModel, load
 from spirula.stream import Stream
 from spirula.tasks.options import FitSignal
-from spirula.training.runner import check_output, seeded, train
+from spirula.training.runner import check_options, rise_and_fall, seeded, train
 from spirula.training.soap import SOAP
 
 Location = str | os.PathLike[str]
 
 _FEWEST_ROWS = 128
 _SETTLING = 3 / 8  # of a window goes unscored, since the model starts it at rest
-_MOST_STEPS, _MOST_EPOCHS = 12_000, 5_000
+_MOST_STEPS, _MOST_EPOCHS = 16_000, 4_000
+_CYCLES = 0, 1 / 64, 1 / 16, 1 / 4, 1
+_ROWS_FOR_EACH_ORDER = 400
 
 
 def fit_signal(options: FitSignal) -> SignalModel:
     """Train a model, and return the best weights, which are also saved in `options.out`."""
-    check_output(options)
-    pair = Pair(options.data, options.input, options.target, records.parse_rows(options.rows))
+    check_options(options)
+    pair = Pair(Path(options.data), options.input, options.target, records.parse_rows(options.rows))
     x, y = map(torch.from_numpy, pair.read())
     with seeded(options.seed):
         task = _SignalTask(x, y, pair, options)
@@ -39,10 +42,11 @@ def fit_signal(options: FitSignal) -> SignalModel:
 
 
 class _SignalTask:
-    validations = 40
+    validations = 64
 
     def __init__(self, x: Tensor, y: Tensor, pair: Pair, options: FitSignal) -> None:
-        fewest = max(_FEWEST_ROWS, 8 * options.state_size)
+        state_size = options.state_size or min(16, max(2, len(x) // _ROWS_FOR_EACH_ORDER))
+        fewest = max(_FEWEST_ROWS, 8 * state_size)
         if len(x) < fewest:
             raise SpirulaError(f"{options.data} gives {len(x)} rows, and a fit needs {fewest}.")
         self.x, self.y, self.options = x, y, options
@@ -57,7 +61,7 @@ class _SignalTask:
             y.shape[1],
             width=options.width,
             blocks=options.blocks,
-            state_size=options.state_size,
+            state_size=state_size,
             trunc_len=options.window,
             ceiling=options.ceiling,
             inputs=pair.inputs,
@@ -72,12 +76,18 @@ class _SignalTask:
     def optimizer(self) -> torch.optim.Optimizer:
         return SOAP(self.model.parameters(), self.options.learning_rate)
 
+    def schedule(self, done: float) -> float:
+        # Weights are only good once the rate has fallen. Ever longer cycles give validation a
+        # choice of such weights, so that a run which is too long for its data does no harm.
+        start, stop = next(cycle for cycle in itertools.pairwise(_CYCLES) if done < cycle[1])
+        return rise_and_fall((done - start) / (stop - start), power=2)
+
     def loss(self, model: nn.Module, random: np.random.Generator, device: torch.device) -> Tensor:
         starts = random.integers(self.split - self.window + 1, size=(self.options.batch_size, 1))
         rows = starts + np.arange(self.window)
         x, y = (torch.from_numpy(part.numpy()[rows]).to(device) for part in (self.x, self.y))
         error: Tensor = (model(x) - y)[:, self.settling :] / self.spread.to(device)
-        return torch.linalg.vector_norm(error) / math.sqrt(error.numel())
+        return error.square().mean().add(1e-24).sqrt()  # the root's slope is infinite at 0
 
     def validate(self, device: torch.device) -> dict[str, float]:
         lead = min(self.split, 4 * self.window)

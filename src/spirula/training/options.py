@@ -1,10 +1,9 @@
 """The options that every `fit` takes. This file does not import torch, so `--help` is quick."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from spirula.errors import SpirulaError, check_count
+from spirula.errors import SpirulaError, check_count, check_number
 
 
 @dataclass(kw_only=True)
@@ -26,15 +25,12 @@ class Training:
 
     def __post_init__(self) -> None:
         self.out = Path(self.out)
+
+    def check(self) -> None:
         check_count("seed", self.seed, 0)
         if self.steps is not None and self.minutes is not None:
             raise SpirulaError("Give steps or minutes, not both.")
         if self.steps is not None:
             check_count("steps", self.steps)
         if self.minutes is not None:
-            check_positive("minutes", self.minutes)
-
-
-def check_positive(name: str, value: float) -> None:
-    if not 0 < value < math.inf:
-        raise SpirulaError(f"{name} must be a number above 0, not {value!r}.")
+            check_number("minutes", self.minutes, 0)

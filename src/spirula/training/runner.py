@@ -23,7 +23,6 @@ from spirula.training.checkpoint import CHECKPOINT, Progress, read_checkpoint, w
 from spirula.training.options import Training
 
 METRICS = "metrics.jsonl"
-_WARM_UP = 0.02  # of the run; the rate then falls in a line to zero
 
 
 class Task(Protocol):
@@ -34,15 +33,19 @@ class Task(Protocol):
 
     def optimizer(self) -> torch.optim.Optimizer: ...
 
+    def schedule(self, done: float) -> float:
+        """The share of the highest learning rate to use when this much of the run is done."""
+
     def loss(self, model: nn.Module, random: np.random.Generator, device: torch.device) -> Tensor:
-        """Draw a batch and score it. `model` wraps `self.model` when there are several processes."""
+        """Draw a batch and score it. With several processes, `model` wraps `self.model`."""
 
     def validate(self, device: torch.device) -> dict[str, float]:
         """Figures on held-out data. The weights with the lowest first figure are kept."""
 
 
-def check_output(options: Training) -> None:
+def check_options(options: Training) -> None:
     """Fail before any data is read."""
+    options.check()
     if not options.resume:
         can_resume = (options.out / CHECKPOINT).exists()
         check_unused(options.out, "pass --resume" if can_resume else "remove it")
@@ -60,7 +63,8 @@ def train(task: Task, options: Training) -> list[dict[str, float]]:
     """Leave the best model in `options.out`, and return the figures of each validation."""
     accelerator = Accelerator(device_placement=False)
     device = _device(options.device, accelerator)
-    optimizer = _ready(task, device)
+    task.model.to(device).train()
+    optimizer = task.optimizer()
     rates = [group["lr"] for group in optimizer.param_groups]
     progress = Progress(_recipe(task, options))
     if options.resume:
@@ -76,13 +80,13 @@ def train(task: Task, options: Training) -> list[dict[str, float]]:
 
     losses: list[Tensor] = []
     with _bar(options.quiet or not accelerator.is_main_process) as bar, seeded(options.seed):
-        line, clock = bar.add_task("", total=1, completed=fraction()), time.monotonic()
+        line, clock = bar.add_task("", total=1), time.monotonic()
         while (done := fraction()) < 1:
             # Each step's randomness comes from its number, so a resumed run repeats it.
             random = np.random.default_rng([options.seed, progress.step, accelerator.process_index])
             torch.default_generator.manual_seed(int(random.integers(2**62)))
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * min(0.02 + done / _WARM_UP, 1 - done)
+                group["lr"] = rate * task.schedule(done)
             loss = task.loss(model, random, device)
             if device.type == "cpu":  # elsewhere this would stall the host, so it waits
                 _check_finite(loss.item(), progress, options.out)
@@ -107,9 +111,9 @@ def train(task: Task, options: Training) -> list[dict[str, float]]:
     return progress.history
 
 
-def _ready(task: Task, device: torch.device) -> torch.optim.Optimizer:
-    task.model.to(device).train()
-    return task.optimizer()
+def rise_and_fall(done: float, power: float = 1) -> float:
+    """A short warm-up, then a decay to zero."""
+    return min(0.02 + 50 * done, math.pow(1 - done, power))
 
 
 def _validate_and_save(

@@ -34,12 +34,15 @@ from spirula.ops.cpu.simd import (
     transpose,
 )
 
+_READ, _WRITE = np.bool_(True), np.bool_(False)  # Numba would compile twice for plain literals
 _PREFETCH_ROWS = 48
 _CYCLES_PER_ELEMENT = 6
 
 
 @routine
-def _exchange(x: Array, segment: Array, tile: int, width: int, lines: Array, read: bool) -> None:
+def _exchange(
+    x: Array, segment: Array, tile: int, width: int, lines: Array, read: np.bool_
+) -> None:
     """Copy a tile of x (rows, channels) into `lines` (width, time), or back."""
     start, length, size = segment[0], segment[1], lanes(x)
     channels, stride = x.shape[1], lines.shape[1]
@@ -135,7 +138,7 @@ def _convolve(
         width = min(size, stop - tile)
         for index in range(len(segments)):
             length = segments[index, 1]
-            _exchange(x, segments[index], tile, width, lines, np.bool_(True))
+            _exchange(x, segments[index], tile, width, lines, _READ)
             for line in range(0, width, plan.columns):
                 count = min(plan.columns, width - line)
                 response = buffers[1 + line // plan.columns % (len(buffers) - 1)]
@@ -147,7 +150,7 @@ def _convolve(
                 _synthesise(work, plan, lines[line:width], length)
             for line in range(width):
                 finite &= np.isfinite(lines[line, 0])  # one bad input spoils its whole line
-            _exchange(y, segments[index], tile, width, lines, np.bool_(False))
+            _exchange(y, segments[index], tile, width, lines, _WRITE)
     return finite
 
 
@@ -162,8 +165,8 @@ def _convolve_backward(
         width = min(size, stop - tile)
         for index in range(len(segments)):
             length = segments[index, 1]
-            _exchange(x, segments[index], tile, width, x_lines, np.bool_(True))
-            _exchange(dy, segments[index], tile, width, dy_lines, np.bool_(True))
+            _exchange(x, segments[index], tile, width, x_lines, _READ)
+            _exchange(dy, segments[index], tile, width, dy_lines, _READ)
             for line in range(0, width, plan.columns):
                 count = min(plan.columns, width - line)
                 slot = 2 + 2 * (line // plan.columns) % (len(buffers) - 2)
@@ -180,7 +183,7 @@ def _convolve_backward(
                 _synthesise(work, plan, dy_lines[line:width], length)
                 if index == len(segments) - 1:
                     _add_to_taps(total, plan, dtaps, tile + line, count)
-            _exchange(dx, segments[index], tile, width, dy_lines, np.bool_(False))
+            _exchange(dx, segments[index], tile, width, dy_lines, _WRITE)
         for channel in range(tile, tile + width):
             finite &= np.isfinite(dtaps[0, channel, 0])
     return finite
@@ -235,7 +238,8 @@ def _workspace(x: Array, plan: Plan, job: Job, copies: int) -> list[Array]:
 
 def forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
     y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
-    source, target, filters, finite = rows(x), rows(y), array(taps), []
+    source, target, filters = rows(x), rows(y), array(taps)
+    finite: list[bool] = []
 
     def work(job: Job) -> None:
         workspace = _workspace(source, plan, job, 1)
@@ -253,7 +257,8 @@ def backward(
     dy: Tensor, x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     dx = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
-    tensors, finite = (rows(x), rows(dy), rows(dx), array(taps)), []
+    tensors = rows(x), rows(dy), rows(dx), array(taps)
+    finite: list[bool] = []
     shares = [runtime.output(taps.shape, taps.dtype, zeroed=True)]
 
     def work(job: Job) -> None:

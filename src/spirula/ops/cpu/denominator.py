@@ -60,7 +60,7 @@ def _reflect(a: Array, order: int, k: Vector, scale: Vector) -> None:
 
 @routine
 def _measure(w: Array, logits: Array, ceiling: float, facts: Array) -> None:
-    """How far each lane of raw values must shrink to fit its budget, and its tail to stay below 1."""
+    """How far each lane must shrink to fit its budget, and its tail to stay below 1."""
     head, tail = splat(w, 0), splat(w, 0)
     for j in range(min(len(w), REFLECTIONS)):
         head += absolute(load(w, j * WIDE))

@@ -179,7 +179,8 @@ def _as_vectors(values: Array) -> Array:
 
 
 def _chirp(period: int, count: int) -> Array:
-    return np.exp(1j * np.pi / period * (np.arange(count) ** 2 % (2 * period)))
+    half_turns: Array = np.arange(count) ** 2 % (2 * period) / period
+    return np.exp(1j * np.pi * half_turns)
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,6 +1,6 @@
 """The recurrence w = x / A, y = B w, in float64, with one channel in each lane.
 
-Buffers are (time, lanes). Forward, backward and the coefficients' gradients are all sliding products.
+Buffers are (time, lanes). Outputs and gradients are all sliding products.
 """
 
 import numpy as np

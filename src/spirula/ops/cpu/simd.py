@@ -45,7 +45,8 @@ def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
     return _shuffle(builder, single, single, [0] * lanes)
 
 
-def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
+def _pointer(context: Any, builder: Any, kind: Any, place: Any, lanes: int) -> Any:
+    array, at = place
     data = context.make_array(kind)(context, builder, array).data
     vector = ir.VectorType(context.get_value_type(kind.dtype), lanes)
     return builder.bitcast(builder.gep(data, [at]), vector.as_pointer())
@@ -97,7 +98,7 @@ def broadcast(_: Any, array: Any, at: Any) -> Any:
     kind = VectorType(array.dtype)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        single = builder.load(_pointer(context, builder, array, *arguments, 1), align=1)
+        single = builder.load(_pointer(context, builder, array, arguments, 1), align=1)
         return _shuffle(builder, single, single, [0] * kind.lanes)
 
     return kind(array, types.intp), emit
@@ -108,7 +109,7 @@ def load(_: Any, array: Any, at: Any) -> Any:
     kind = VectorType(array.dtype)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.load(_pointer(context, builder, array, *arguments, kind.lanes), align=1)
+        return builder.load(_pointer(context, builder, array, arguments, kind.lanes), align=1)
 
     return kind(array, types.intp), emit
 
@@ -116,7 +117,7 @@ def load(_: Any, array: Any, at: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        pointer = _pointer(context, builder, array, *arguments[:2], vector.lanes)
+        pointer = _pointer(context, builder, array, arguments[:2], vector.lanes)
         builder.store(arguments[2], pointer, align=1)
 
     return types.void(array, types.intp, VectorType(array.dtype)), emit
@@ -128,7 +129,7 @@ def load_some(_: Any, like: Any, array: Any, at: Any, count: Any) -> Any:
     kind = VectorType(like.dtype)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        pointer = _pointer(context, builder, array, *arguments[1:3], kind.lanes)
+        pointer = _pointer(context, builder, array, arguments[1:3], kind.lanes)
         slot = cgutils.alloca_once(builder, pointer.type.pointee)
         is_whole = builder.icmp_signed(">=", arguments[3], arguments[3].type(kind.lanes))
         with builder.if_else(is_whole, likely=True) as (whole, partial):
@@ -146,7 +147,7 @@ def store_some(_: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
     """Store at most `count` lanes, converted to the array's element type."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        pointer = _pointer(context, builder, array, *arguments[:2], vector.lanes)
+        pointer = _pointer(context, builder, array, arguments[:2], vector.lanes)
         value = _convert(builder, arguments[3], context.get_value_type(array.dtype))
         is_whole = builder.icmp_signed(">=", arguments[2], arguments[2].type(vector.lanes))
         with builder.if_else(is_whole, likely=True) as (whole, partial):
@@ -161,7 +162,7 @@ def store_some(_: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
 @intrinsic
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        pointer = _pointer(context, builder, array, *arguments, 1)
+        pointer = _pointer(context, builder, array, arguments, 1)
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         pointer = builder.bitcast(pointer, cgutils.voidptr_t)
@@ -176,11 +177,12 @@ def transpose(_: Any, source: Any, at: Any, step: Any, target: Any, to: Any, str
     size = VectorType(source.dtype).lanes
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        def row(kind: Any, array: Any, start: Any, stride: Any, index: int) -> Any:
+        def row(kind: Any, place: Any, index: int) -> Any:
+            array, start, stride = place
             offset = builder.add(start, builder.mul(stride, stride.type(index)))
-            return _pointer(context, builder, kind, array, offset, size)
+            return _pointer(context, builder, kind, (array, offset), size)
 
-        rows = [builder.load(row(source, *arguments[:3], i), align=1) for i in range(size)]
+        rows = [builder.load(row(source, arguments[:3], i), align=1) for i in range(size)]
         # Each round swaps one bit of the row's index with that bit of the lane's.
         for bit in (1 << power for power in range(size.bit_length() - 1)):
             low = [size + lane - bit if lane & bit else lane for lane in range(size)]
@@ -190,7 +192,7 @@ def transpose(_: Any, source: Any, at: Any, step: Any, target: Any, to: Any, str
                 for i in range(size)
             ]
         for index, value in enumerate(rows):
-            builder.store(value, row(target, *arguments[3:], index), align=1)
+            builder.store(value, row(target, arguments[3:], index), align=1)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 

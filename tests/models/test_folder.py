@@ -1,0 +1,92 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import trained, unstable_rtf
+from torch import nn
+
+from spirula import RTF, Sequential, SignalModel, SpirulaError, load, save
+
+MODELS = {
+    "layer": lambda: trained(RTF(5, 3, 9, num_a=1, bidirectional=True, ceiling=9)).double(),
+    "unstable": unstable_rtf,
+    "signal": lambda: trained(SignalModel(5, 2, inputs=["a"], targets=["b", "c"])),
+    "stack": lambda: Sequential(
+        nn.Linear(5, 4, bias=False),
+        nn.Sequential(nn.LayerNorm(4), nn.GELU("tanh"), nn.Dropout(0.3), nn.RMSNorm(4)),
+        Sequential(trained(RTF(4, 2, 8, constraint="montel")), nn.LeakyReLU(0.3), nn.GLU()),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_round_trip(name, tmp_path):
+    model, x = MODELS[name]().eval(), torch.randn(2, 12, 5)
+    save(model, tmp_path / "model")
+    loaded = load(str(tmp_path / "model"))
+    assert torch.equal(loaded(x), model(x))
+    assert repr(loaded) == repr(model)
+    assert all(weight.requires_grad for weight in loaded.parameters())
+
+
+def test_nothing_is_overwritten_unasked(tmp_path):
+    old, new = RTF(2, 1, 4), RTF(3, 1, 4)
+    save(old, tmp_path)
+    with pytest.raises(SpirulaError, match="already exists"):
+        save(new, tmp_path)
+    assert load(tmp_path).d_model == 2
+    save(new, tmp_path, overwrite=True)
+    assert load(tmp_path).d_model == 3
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_an_interrupted_save_leaves_the_old_model(tmp_path, monkeypatch, renames):
+    old, replace, allowed = RTF(2, 1, 4), Path.replace, iter(range(renames))
+    save(old, tmp_path)
+
+    def interrupted(source, target):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        save(RTF(3, 1, 4), tmp_path, overwrite=True)
+    assert torch.equal(load(tmp_path).direct, old.direct)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda c: c.update(format_version=2), "format version 2"),
+        (lambda c: c.pop("model"), "damaged"),
+        (lambda c: c.update(weights="other"), "missing or damaged"),
+        (lambda c: c["model"].update(type="os.system"), "no module type"),
+        (lambda c: c["model"]["arguments"].update(d_model=10**9), "does not describe"),
+        (lambda c: c["model"]["arguments"].update(trunc_len=6), "trunc_len=4"),
+    ],
+)
+def test_an_edited_config_is_refused(tmp_path, edit, message):
+    save(RTF(2, 1, 4), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    edit(config)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SpirulaError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])
+def test_a_truncated_file_is_refused(tmp_path, pattern):
+    save(RTF(2, 1, 4), tmp_path)
+    path = next(tmp_path.glob(pattern))
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(SpirulaError, match="damaged"):
+        load(tmp_path)
+
+
+def test_an_unknown_module_is_refused_before_writing(tmp_path):
+    with pytest.raises(SpirulaError, match="Cannot save a Hardswish"):
+        save(Sequential(nn.Hardswish()), tmp_path / "model")
+    assert not (tmp_path / "model").exists()

@@ -1,0 +1,119 @@
+"""The law, for every layer and model: any split into chunks and steps is one `forward`."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import TOLERANCE, assert_near, leaves, random_masks, trained, unstable_rtf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from spirula import RTF, Sequential, SignalModel, Stream
+
+MODELS = {
+    "stable": lambda: trained(RTF(5, 6, 33)),
+    "shared": lambda: trained(RTF(18, 3, 64, num_a=3)),
+    "high order": lambda: trained(RTF(2, 70, 71)),
+    "montel": lambda: trained(RTF(3, 4, 16, constraint="montel")),
+    "none": lambda: RTF.from_coefficients(*trained(RTF(3, 2, 9)).coefficients(), 9),
+    "unstable": unstable_rtf,
+    "stack": lambda: trained(
+        Sequential(nn.Linear(2, 6), RTF(6, 4, 20), nn.LayerNorm(6), nn.Tanh(), RTF(6, 2, 50))
+    ),
+    "signal": lambda: trained(SignalModel(2, 3, width=4, blocks=2, state_size=4, trunc_len=24)),
+}
+
+
+def in_pieces(model, x, cuts, lengths, reset):
+    state, outputs = model.init_state(len(x)), []
+    for start, stop in itertools.pairwise(cuts):
+        part = None if reset is None else reset[:, start:stop]
+        if stop - start == 1 and lengths is None:
+            y, state = model.step(x[:, start], state, None if part is None else part[:, 0])
+            outputs.append(y[:, None])
+        else:
+            left = None if lengths is None else (lengths - start).clamp(0, stop - start)
+            y, state = model.chunk(x[:, start:stop], state, left, part)
+            outputs.append(y)
+    return torch.cat(outputs, dim=1), state
+
+
+def segments_alone(model, x, lengths, reset):
+    """Each row without its padding, and each stretch after a reset, as a sequence of its own."""
+    rows = []
+    for row, signal in enumerate(x):
+        length = len(signal) if lengths is None else int(lengths[row])
+        starts = [] if reset is None else reset[row, :length].nonzero()[:, 0].tolist()
+        pieces = [model(signal[None, a:b])[0] for a, b in itertools.pairwise([0, *starts, length])]
+        rows.append(nn.functional.pad(torch.cat(pieces), (0, 0, 0, len(signal) - length)))
+    return torch.stack(rows)
+
+
+def example(model, dtype, time, padded, resets):
+    x = torch.randn(3, time, model.in_channels, dtype=dtype)
+    lengths, reset = random_masks(3, time, padded, resets)
+    if padded:
+        x[torch.arange(time) >= lengths[:, None]] = torch.nan
+    return x.requires_grad_(), lengths, reset
+
+
+def assert_same_function(model, x, expected, *others):
+    weights, inputs = torch.randn_like(expected), [x, *model.parameters()]
+
+    def gradients(y):
+        found = torch.autograd.grad(y, inputs, weights, materialize_grads=True)
+        return found[0], torch.cat([gradient.flatten() for gradient in found[1:]])
+
+    wanted = expected, *gradients(expected)
+    for y in others:
+        for actual, right in zip((y, *gradients(y)), wanted, strict=True):
+            assert_near(actual, right, TOLERANCE[x.dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", MODELS)
+@settings(max_examples=15)
+@given(
+    sizes=st.lists(st.sampled_from([0, 1, 1, 2, 7, 16]), min_size=1, max_size=5).filter(any),
+    padded=st.booleans(),
+    resets=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_the_law(name, dtype, sizes, padded, resets, seed):
+    torch.manual_seed(seed)
+    model, cuts = MODELS[name]().to(dtype), [0, *itertools.accumulate(sizes)]
+    x, *masks = example(model, dtype, cuts[-1], padded, resets)
+    split, state = in_pieces(model, x, cuts, *masks)
+    assert_same_function(model, x, model(x, *masks), split, segments_alone(model, x, *masks))
+    whole = model.chunk(x, model.init_state(3), *masks)[1]
+    for actual, expected in zip(leaves(state), leaves(whole), strict=True):
+        assert_near(actual, expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_stream_is_forward(name, dtype):
+    model = MODELS[name]().to(dtype)
+    x, reset = torch.randn(3, 80, model.in_channels, dtype=dtype), torch.zeros(3, 80).bool()
+    reset[1, 30] = True
+    stream = Stream(model, 3)
+    outputs = [stream.chunk(x[:, :29]), stream.chunk(x[:, :0]), stream.step(x[:, 29])[:, None]]
+    stream.reset([1])
+    outputs += [stream.step(x[:, t])[:, None] for t in range(30, 70)] + [stream.chunk(x[:, 70:])]
+    assert_near(torch.cat(outputs, dim=1), model(x, reset=reset), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("order", [2, 16, 200])
+def test_far_past_the_training_length(order, dtype):
+    model = trained(RTF(20, order, 256)).to(dtype)
+    x, *masks = example(model, dtype, 20_011, False, False)
+    assert_same_function(model, x, model(x), in_pieces(model, x, [0, 1, 9000, 20_011], *masks)[0])
+
+
+@pytest.mark.parametrize(("padded", "resets"), [(1, 0), (0, 1), (1, 1)])
+def test_bidirectional_rows_and_segments_stand_alone(padded, resets):
+    model = trained(RTF(4, 5, 31, bidirectional=True)).double()
+    x, *masks = example(model, torch.float64, 50, padded, resets)
+    assert_same_function(model, x, model(x, *masks), segments_alone(model, x, *masks))

@@ -1,0 +1,55 @@
+"""The shape of the project, and its docs."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LEVELS = [
+    "errors",
+    "files",
+    "ops",
+    "layers",
+    "models",
+    "stream",
+    "data",
+    "training",
+    "tasks",
+    "cli",
+]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("package", LEVELS[2:])
+def test_imports_point_one_way(package):
+    for path in (ROOT / "src" / "spirula" / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("spirula"):
+                target = [*node.module.split("."), node.names[0].name][1]
+                assert LEVELS.index(target) <= LEVELS.index(package), path
+
+
+@pytest.mark.parametrize(
+    ("program", "heavy"),
+    [
+        ("import spirula.cli", {"torch", "numba"}),
+        ("from spirula import *", {"accelerate", "matplotlib", "soundfile", "spirula.data"}),
+    ],
+)
+def test_imports_are_light(program, heavy):
+    command = [sys.executable, "-c", f"{program}; import sys; print(*sys.modules)"]
+    assert not heavy & set(subprocess.check_output(command, text=True).split())
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(examples(page)), str(page), "exec"), {})
