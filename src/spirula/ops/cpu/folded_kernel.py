@@ -32,7 +32,7 @@ from spirula.ops.cpu.simd import (
 from spirula.ops.reference import POLE_ON_BIN
 
 _CYCLES_PER_TAP = 10
-_LOW_ORDER, _SHORTEST_PERIOD = 16, 1024
+_LOW_ORDER, _SHORTEST_PERIOD = 8, 1024
 
 
 class Evaluator(NamedTuple):
