@@ -44,8 +44,7 @@ def write_table(
 ) -> int:
     count = 0
     with path.open("w", encoding="utf-8", newline="") as file:
-        # A spreadsheet would run such a name as a formula.
-        safe = [f"'{name}" if re.match(r"\s*[=+\-@]", name) else name for name in names]
+        safe = [as_text(name) for name in names]
         plain = all(re.fullmatch(r"[^,;|\s]+", name) for name in safe)
         csv.writer(
             file,
@@ -59,6 +58,11 @@ def write_table(
             file.write(line * len(block) % tuple(block.ravel().tolist()))
             count += len(block)
     return count
+
+
+def as_text(cell: str) -> str:
+    """Mark a cell that a spreadsheet would otherwise run as a formula."""
+    return f"'{cell}" if re.match(r"\s*[=+\-@]", cell) else cell
 
 
 @dataclass

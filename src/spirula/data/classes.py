@@ -1,0 +1,239 @@
+"""Labelled examples and unlabelled queries: images in folders and zips, or vectors in an .npz."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spirula.data.images import SUFFIXES, check_shape, is_grey, prepare_image
+from spirula.data.tree import File, Parts, open_tree, split_path, system_errors
+from spirula.errors import SpirulaError, check_count
+
+MAX_BYTES = 2**32  # of the examples in memory
+TURNS = {"rot000": 0, "rot090": 1, "rot180": 2, "rot270": 3}
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Examples grouped by class, in the order of the sorted `names`."""
+
+    names: list[str]
+    examples: NDArray[Any]  # uint8 (examples, channels, size, size) or float32 (examples, features)
+    counts: NDArray[np.int64]  # (classes,)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    name: str
+    source: str  # the class as it is stored
+    turns: int = 0  # quarter turns, counter-clockwise
+
+
+def read_classes(
+    path: Path,
+    *,
+    size: int,
+    channels: int | None = None,
+    split: Path | None = None,
+    turns: bool = True,
+    fewest: int = 1,
+) -> Classes:
+    """Read a folder or zip with a folder of images for each class, or an .npz of `x` and `y`.
+
+    `channels=None` is 1 if every image is stored as grey, and otherwise 3. `split` lists the
+    classes to read; with `turns=False`, its rotations are ignored. Every class must have at least
+    `fewest` examples.
+    """
+    if _holds_vectors(path):
+        return _read_vector_classes(path, split, turns, fewest)
+    check_shape(size, 1 if channels is None else channels)
+    with _open_images(path) as files:
+        groups: dict[str, list[File]] = defaultdict(list)
+        for parts, file in files.items():
+            groups["/".join(parts[:-1])].append(file)
+        chosen = _choose(path, groups, _name_folders(path, groups), split, turns, fewest)
+        counts = np.array([len(groups[choice.source]) for choice in chosen], dtype=np.int64)
+        if channels is None:
+            sources = dict.fromkeys(choice.source for choice in chosen)
+            channels = 1 if all(is_grey(file) for key in sources for file in groups[key]) else 3
+        total = int(counts.sum())
+        _check_memory(path, total * channels * size**2, "use a smaller size or fewer classes")
+        examples = np.empty((total, channels, size, size), dtype=np.uint8)
+        upright: dict[str, NDArray[np.uint8]] = {}  # views, so that a class is decoded only once
+        for choice, part in zip(chosen, np.split(examples, counts.cumsum()[:-1]), strict=True):
+            view = np.rot90(part, -choice.turns, axes=(2, 3))
+            if choice.source in upright:
+                view[:] = upright[choice.source]
+                continue
+            for index, file in enumerate(groups[choice.source]):
+                view[index] = prepare_image(file, size=size, channels=channels)
+            upright[choice.source] = view
+    return Classes([choice.name for choice in chosen], examples, counts)
+
+
+def read_queries(
+    path: Path, *, size: int, channels: int, batch: int = 256
+) -> Iterator[tuple[list[str], NDArray[Any]]]:
+    """Yield batches of names and examples from an image, a folder, a zip or an .npz of `x`.
+
+    Examples are shaped as in `Classes`. A fault is raised when reading reaches it.
+    """
+    check_count("batch", batch)
+    if _holds_vectors(path):
+        vectors = _read_vectors(path)
+        for start in range(0, len(vectors), batch):
+            rows = vectors[start : start + batch]
+            yield [str(start + row) for row in range(len(rows))], rows
+        return
+    with _open_images(path) as files:
+        places = list(files)
+        for start in range(0, len(places), batch):
+            group = places[start : start + batch]
+            images = [prepare_image(files[parts], size=size, channels=channels) for parts in group]
+            yield ["/".join(parts) for parts in group], np.stack(images)
+
+
+@contextmanager
+def _open_images(path: Path) -> Iterator[dict[Parts, File]]:
+    with open_tree(path, SUFFIXES) as files:
+        if not files:
+            raise SpirulaError(f"{path} holds no images, such as PNG or JPEG files.")
+        yield files
+
+
+def _name_folders(path: Path, groups: Mapping[str, list[File]]) -> dict[str, str]:
+    """Name each class without the folders that wrap them all, which a zip often adds."""
+    wrapper = posixpath.commonpath(list(groups))
+    if len(groups) == 1:
+        wrapper = posixpath.dirname(wrapper)
+    for loose in ("", wrapper):
+        if loose in groups:
+            raise SpirulaError(
+                f"{groups[loose][0]} is in no class folder; "
+                f"{path} must be a folder or zip with a sub-folder for each class."
+            )
+    return {folder: folder.removeprefix(f"{wrapper}/") for folder in groups}
+
+
+def _choose(
+    path: Path,
+    groups: Mapping[str, Sized],
+    names: Mapping[str, str],
+    split: Path | None,
+    turns: bool,
+    fewest: int,
+) -> list[_Choice]:
+    check_count("fewest", fewest)
+    if split is None:
+        chosen = [_Choice(name, source) for source, name in names.items()]
+    else:
+        chosen = _read_split(split, path, names, turns)
+    chosen.sort(key=lambda choice: choice.name)
+    for choice in chosen:
+        if (count := len(groups[choice.source])) < fewest:
+            raise SpirulaError(
+                f"Class {names[choice.source]!r} in {path} has {count} "
+                f"example{'s' * (count != 1)}, but needs at least {fewest}."
+            )
+    return chosen
+
+
+def _read_split(split: Path, path: Path, names: Mapping[str, str], turns: bool) -> list[_Choice]:
+    with system_errors("read", split):
+        lines = split.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    endings: dict[Parts, list[str]] = defaultdict(list)
+    for source in names:
+        parts = split_path(source)
+        for start in range(len(parts)):
+            endings[parts[start:]].append(source)
+    chosen: dict[tuple[str, int], _Choice] = {}  # a class that is listed twice counts once
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line:
+            continue
+        parts = split_path(line)
+        rotation = parts[-1] if len(parts) > 1 and parts[-1] in TURNS else None
+        matches = endings[parts[:-1] if rotation else parts]
+        where = f"{line[:200]!r} on line {number} of {split}"
+        if not matches:
+            raise SpirulaError(f"{where} matches no class in {path}.")
+        if len(matches) > 1:
+            raise SpirulaError(
+                f"{where} matches {len(matches)} classes, such as {matches[0]!r} and "
+                f"{matches[1]!r}; give more of its path."
+            )
+        choice = _Choice(names[matches[0]], matches[0])
+        if rotation and turns:
+            choice = _Choice(f"{choice.name}/{rotation}", choice.source, TURNS[rotation])
+        chosen.setdefault((choice.source, choice.turns), choice)
+    if not chosen:
+        raise SpirulaError(f"{split} lists no classes.")
+    return list(chosen.values())
+
+
+def _holds_vectors(path: Path) -> bool:
+    return path.suffix.lower() == ".npz" and path.is_file()
+
+
+def _read_vector_classes(path: Path, split: Path | None, turns: bool, fewest: int) -> Classes:
+    vectors, labels = _read_vectors(path), _read_array(path, "y")
+    if labels.shape != (len(vectors),) or labels.dtype.kind not in "biuSU":
+        raise SpirulaError(
+            f"'y' in {path} must be integers or strings of shape ({len(vectors)},), "
+            f"not {labels.dtype} of shape {labels.shape}."
+        )
+    groups: dict[str, list[int]] = defaultdict(list)
+    for row, label in enumerate(labels.tolist()):
+        text = label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+        groups[text].append(row)
+    chosen = _choose(path, groups, {name: name for name in groups}, split, turns, fewest)
+    if turned := [choice.name for choice in chosen if choice.turns]:
+        raise SpirulaError(f"{split} lists {turned[0]!r}, but the vectors in {path} cannot turn.")
+    rows = [groups[choice.source] for choice in chosen]
+    counts = np.array([len(group) for group in rows], dtype=np.int64)
+    return Classes([choice.name for choice in chosen], vectors[np.concatenate(rows)], counts)
+
+
+def _read_vectors(path: Path) -> NDArray[np.float32]:
+    stored = _read_array(path, "x")
+    if stored.ndim != 2 or stored.size == 0 or stored.dtype.kind not in "biuf":
+        raise SpirulaError(
+            f"'x' in {path} must be real numbers of shape (examples, features), "
+            f"not {stored.dtype} of shape {stored.shape}."
+        )
+    _check_memory(path, 4 * stored.size, "save fewer examples")
+    with np.errstate(over="ignore"):
+        vectors = stored.astype(np.float32, copy=False)
+    if len(faults := np.flatnonzero(~np.isfinite(vectors).all(axis=1))):
+        raise SpirulaError(f"Row {faults[0]} of 'x' in {path} is not finite in float32.")
+    return vectors
+
+
+def _read_array(path: Path, name: str) -> NDArray[Any]:
+    with system_errors("read", path), path.open("rb") as file:
+        try:
+            with np.load(file, allow_pickle=False) as arrays:
+                if name not in arrays:
+                    raise SpirulaError(f"{path} has no array {name!r}, only {arrays.files}.")
+                size = arrays.zip.getinfo(f"{name}.npy").file_size
+                _check_memory(path, size, "save fewer examples")
+                return np.asarray(arrays[name])
+        except SpirulaError:
+            raise
+        except Exception as error:  # on a damaged file, NumPy raises almost any type
+            raise SpirulaError(
+                f"{name!r} in {path} is damaged or holds Python objects, which are never read."
+            ) from error
+
+
+def _check_memory(path: Path, size: int, advice: str) -> None:
+    if size > MAX_BYTES:
+        raise SpirulaError(
+            f"The examples in {path} would take {size / 2**30:,.1f} GiB of memory, "
+            f"over the limit of {MAX_BYTES / 2**30:g} GiB; {advice}."
+        )

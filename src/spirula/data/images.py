@@ -1,0 +1,95 @@
+"""One image of any usual kind, as a small square of bytes."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from spirula.data.tree import File, system_errors
+from spirula.errors import SpirulaError, check_count
+
+FORMATS = ("PNG", "JPEG", "GIF", "BMP", "PPM", "TIFF", "WEBP")
+READ = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".webp"}
+READ |= {".pbm", ".pgm", ".ppm", ".pnm"}
+REFUSED = {".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".tga", ".ico", ".exr"}
+REFUSED |= {".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+SUFFIXES = READ | REFUSED  # the refused are listed too, so that none goes missing unseen
+MAX_PIXELS = 80_000_000
+
+
+def prepare_image(image: Image.Image | File, *, size: int, channels: int) -> NDArray[np.uint8]:
+    """Return the whole image, upright and on white, resized to (channels, size, size)."""
+    check_shape(size, channels)
+    if isinstance(image, Image.Image):
+        with _image_errors(getattr(image, "filename", "") or "The image"):
+            return _convert(image, size, channels)
+    with _open(image) as opened:
+        # A JPEG can shrink as it is decoded. The margin leaves the last word to the filter.
+        opened.draft(None, (4 * size, 4 * size))
+        return _convert(opened, size, channels)
+
+
+def is_grey(file: File) -> bool:
+    """Judge by the mode in the header, without decoding."""
+    with _open(file) as image:
+        return image.mode in ("1", "L", "LA") or image.mode.startswith("I")
+
+
+def check_shape(size: int, channels: int) -> None:
+    check_count("size", size)
+    if check_count("channels", channels) not in (1, 3):
+        raise SpirulaError(f"channels must be 1 or 3, not {channels}.")
+
+
+def _convert(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB")
+    pixels = np.asarray(image.resize((size, size), Image.Resampling.LANCZOS))
+    return np.atleast_3d(pixels).transpose(2, 0, 1).copy()
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale 16-bit grey, which Pillow's own conversion would clip."""
+    values = np.asarray(image)
+    if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+        raise SpirulaError("has pixels with no fixed black and white; save it with 8 or 16 bits")
+    grey = ((values.astype(np.int32) + 128) // 257).astype(np.uint8)
+    grey[values == image.info.get("transparency", -1)] = 255
+    return Image.fromarray(grey)
+
+
+@contextmanager
+def _open(file: File) -> Iterator[Image.Image]:
+    if file.suffix.lower() in REFUSED:
+        raise SpirulaError(f"{file} is in a format that is not read; convert it to PNG or JPEG.")
+    with (
+        system_errors("read", file),
+        file.open("rb") as stream,
+        _image_errors(file),
+        Image.open(stream, formats=FORMATS) as image,
+    ):
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+
+
+@contextmanager
+def _image_errors(name: object) -> Iterator[None]:
+    """Name the image in every fault. Pillow's warnings are of odd metadata, or of size."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except SpirulaError as error:
+        raise SpirulaError(f"{name} {error}.") from None
+    except Image.DecompressionBombError:
+        raise SpirulaError(f"{name} is over the limit of {MAX_PIXELS:,} pixels.") from None
+    except Exception as error:  # on a damaged file, Pillow raises almost any type
+        raise SpirulaError(f"{name} is damaged, is cut short or is not an image.") from error

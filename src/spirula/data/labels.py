@@ -1,0 +1,51 @@
+"""Write a table of predicted labels, in constant memory."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spirula.data.table import as_text
+from spirula.data.tree import system_errors
+from spirula.errors import SpirulaError
+from spirula.files import atomic_path
+
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+
+
+def write_predictions(
+    path: Path,
+    labels: Sequence[str],
+    batches: Iterable[tuple[list[str], NDArray[Any]]],
+    *,
+    overwrite: bool = False,
+) -> int:
+    """Write a row for each query: its name, its likeliest label and every label's probability.
+
+    A batch is the queries' names and their (queries, labels) probabilities. Returns the row count.
+    """
+    separator = SEPARATORS.get(path.suffix.lower())
+    if separator is None:
+        raise SpirulaError(f"Cannot write {path}: its name must end in .csv or .tsv.")
+    labels = [as_text(label) for label in labels]
+    count = 0
+    with (
+        system_errors("write", path),
+        atomic_path(path, overwrite) as temporary,
+        # A file's name need not be valid text.
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+        writer.writerow(["query", "label", *labels])
+        for names, probabilities in batches:
+            if probabilities.shape != (shape := (len(names), len(labels))):
+                raise SpirulaError(f"{path} takes a batch of {shape}, not {probabilities.shape}.")
+            for name, row in zip(names, probabilities, strict=True):
+                if not np.isfinite(row).all():
+                    raise SpirulaError(f"The probabilities for query {name} are not finite.")
+                writer.writerow([as_text(name), labels[row.argmax()], *map("{:.7g}".format, row)])
+            count += len(names)
+    return count
