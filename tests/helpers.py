@@ -39,8 +39,3 @@ def unstable_rtf(channels=5, order=4, trunc_len=80):
     layer.denominator.data[0, 0] = -2.0
     layer.denominator.data[1, :2] = torch.tensor([-1.2, 1.03])
     return layer
-
-
-def leaves(state):
-    for part in state:
-        yield from [part] if isinstance(part, torch.Tensor) else leaves(part)

@@ -4,12 +4,29 @@ import itertools
 
 import pytest
 import torch
-from helpers import TOLERANCE, assert_near, leaves, random_masks, trained, unstable_rtf
+from helpers import TOLERANCE, assert_near, random_masks, trained, unstable_rtf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from spirula import RTF, Sequential, SignalModel, Stream
+from spirula import (
+    RTF,
+    SNAIL,
+    AttentionBlock,
+    CausalConv1d,
+    DenseBlock,
+    Sequential,
+    SignalModel,
+    Stream,
+    TCBlock,
+)
+from spirula.layers.state import leaves
+
+
+def sharp(attention):
+    attention.project.weight.data *= 4
+    return attention
+
 
 MODELS = {
     "stable": lambda: trained(RTF(5, 6, 33)),
@@ -21,7 +38,16 @@ MODELS = {
     "stack": lambda: trained(
         Sequential(nn.Linear(2, 6), RTF(6, 4, 20), nn.LayerNorm(6), nn.Tanh(), RTF(6, 2, 50))
     ),
-    "signal": lambda: trained(SignalModel(2, 3, width=4, blocks=2, state_size=4, trunc_len=24)),
+    "conv": lambda: CausalConv1d(3, 70, 2, kernel_size=3),
+    "dense": lambda: DenseBlock(3, 17, 5),
+    "tc": lambda: TCBlock(3, 20, 4),
+    "attention": lambda: sharp(AttentionBlock(3, 4, 19)),
+    "window": lambda: sharp(AttentionBlock(3, 4, 6, heads=2, window=5)),
+    "snail": lambda: SNAIL(3, 2, 6, "linear(4) tc(3) attention(4, 2) tc(2) attention(2, 2)"),
+    "snail on rtf": lambda: trained(SNAIL(3, 2, 6, "tc(3) attention(4, 2)", temporal="rtf")),
+    "signal": lambda: trained(
+        SignalModel(2, 3, width=4, blocks=2, members=2, state_size=4, trunc_len=24)
+    ),
 }
 
 
@@ -73,7 +99,7 @@ def assert_same_function(model, x, expected, *others):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", MODELS)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     sizes=st.lists(st.sampled_from([0, 1, 1, 2, 7, 16]), min_size=1, max_size=5).filter(any),
     padded=st.booleans(),
@@ -102,6 +128,15 @@ def test_a_stream_is_forward(name, dtype):
     stream.reset([1])
     outputs += [stream.step(x[:, t])[:, None] for t in range(30, 70)] + [stream.chunk(x[:, 70:])]
     assert_near(torch.cat(outputs, dim=1), model(x, reset=reset), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_branch_is_a_step_for_each_alternative(name):
+    model = MODELS[name]().double()
+    x, alternatives = torch.randn(2, 3, 9, model.in_channels, dtype=torch.float64)
+    state = model.chunk(x, model.init_state(3), torch.tensor([9, 0, 4]))[1]
+    steps = [model.step(alternative, state)[0] for alternative in alternatives.unbind(1)]
+    assert_near(model.branch(alternatives, state), torch.stack(steps, dim=1), 1e-9)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -33,3 +33,8 @@ def check_chance(name: str, value: object) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < 1:
         raise SpirulaError(f"{name} must be at least 0 and less than 1, not {value!r}.")
     return float(value)
+
+
+def check_between(name: str, value: object, least: float, most: float) -> None:
+    if not isinstance(value, Real) or not least <= float(value) <= most:
+        raise SpirulaError(f"{name} must be from {least:g} to {most:g}, not {value!r}.")

@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from helpers import assert_near, leaves, trained, unstable_rtf
+from helpers import assert_near, trained, unstable_rtf
 from torch import nn
 
 from spirula import RTF, Sequential, SpirulaError, Stream, detach_state, reset_rows, select_rows
+from spirula.layers.state import leaves
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_initialisations(init, bound):
         (lambda f, x: f.step(x[:, 0], f.init_state(2), torch.ones(2, 1).bool()), r"\(2,\)"),
         (lambda f, x: f.chunk(x, f.init_state(3)), "batch size"),
         (lambda f, x: f.chunk(x, None), "init_state"),
-        (lambda f, x: Stream(f, 3).chunk(x), "has 3 rows"),
+        (lambda f, x: Stream(f, 3).chunk(x), "Expected 3 rows"),
         (lambda f, x: Stream(f, 2).step(x[:, 0].long()), "floating-point"),
         (lambda f, x: Stream(f, 2).reset([2]), "among 2 rows"),
         (lambda f, x: Stream(nn.Sequential(f)), "spirula.Sequential"),

@@ -5,12 +5,18 @@ import torch
 from helpers import assert_near, random_masks, trained, unstable_rtf
 from torch import func, nn
 
-from spirula import RTF, SignalModel, Stream
+from spirula import RTF, AttentionBlock, CausalConv1d, Sequential, SignalModel, Stream, TCBlock
 
 LAYERS = {
     "stable": lambda: trained(RTF(4, 3, 8, num_a=2)),
     "montel": lambda: trained(RTF(4, 3, 12, constraint="montel")),
     "unstable": lambda: unstable_rtf(4, 3, 12),
+    "snail": lambda: Sequential(
+        TCBlock(4, 3, 2),
+        AttentionBlock(8, 2, 2),
+        AttentionBlock(10, 2, 2, window=3),
+        CausalConv1d(12, 4),
+    ),
     "signal": lambda: trained(SignalModel(4, 4, width=3, blocks=1, state_size=2, trunc_len=12)),
 }
 

@@ -6,11 +6,30 @@ import torch
 from helpers import trained, unstable_rtf
 from torch import nn
 
-from spirula import RTF, Sequential, SignalModel, SpirulaError, load, save
+from spirula import (
+    RTF,
+    SNAIL,
+    AttentionBlock,
+    CausalConv1d,
+    DenseBlock,
+    Sequential,
+    SignalModel,
+    SpirulaError,
+    TCBlock,
+    load,
+    save,
+)
 
 MODELS = {
     "layer": lambda: trained(RTF(5, 3, 9, num_a=1, bidirectional=True, ceiling=9)).double(),
     "unstable": unstable_rtf,
+    "blocks": lambda: Sequential(
+        CausalConv1d(5, 2, 3, kernel_size=3),
+        DenseBlock(2, 2, 2),
+        TCBlock(4, 5, 1),
+        AttentionBlock(7, 2, 4, heads=2, window=3),
+    ),
+    "snail": lambda: trained(SNAIL(5, 2, 9, "tc(2) attention(2, 3)", temporal="rtf", window=4)),
     "signal": lambda: trained(SignalModel(5, 2, inputs=["a"], targets=["b", "c"])),
     "stack": lambda: Sequential(
         nn.Linear(5, 4, bias=False),
@@ -64,7 +83,7 @@ def test_an_interrupted_save_leaves_the_old_model(tmp_path, monkeypatch, renames
         (lambda c: c.pop("model"), "damaged"),
         (lambda c: c.update(weights="other"), "missing or damaged"),
         (lambda c: c["model"].update(type="os.system"), "no module type"),
-        (lambda c: c["model"]["arguments"].update(d_model=10**9), "does not describe"),
+        (lambda c: c["model"]["arguments"].update(d_model=10**9), "cannot be loaded"),
         (lambda c: c["model"]["arguments"].update(trunc_len=6), "trunc_len=4"),
     ],
 )

@@ -129,3 +129,69 @@ def test_gated_sum(shape, scale, dtype):
     both = scale * torch.randn(*shape[:-1], 2 * shape[-1], dtype=dtype)
     tensors = torch.randn(shape, dtype=dtype), both, torch.randn(2 * shape[-1], dtype=dtype)
     compare(ops.gated_sum, tensors, tolerance=tolerance_of(dtype))
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 1), (2, 1, 9), (7, 3, 1), (5, 16, 33), (13, 200, 50), (800, 129, 150), (3, 300, 700)],
+)
+def test_linear(shape, dtype):
+    rows, inputs, outputs = shape
+    sizes = (rows, inputs), (outputs, inputs), (outputs,)
+    tensors = [torch.randn(size, dtype=dtype) for size in sizes]
+    compare(ops.linear, tensors, tolerance=tolerance_of(dtype))
+
+
+@DTYPES
+@pytest.mark.parametrize("resets", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "time", "channels", "filters", "layers", "dilation"),
+    [(1, 1, 1, 1, 1, 1), (3, 6, 5, 16, 3, 1), (2, 70, 33, 19, 4, 3), (33, 400, 150, 8, 2, 1)],
+)
+def test_dense_stack(batch, time, channels, filters, layers, dilation, resets, dtype):
+    count = sum(4 * filters * (channels + layer * filters) for layer in range(layers))
+    x, weights, biases = (
+        torch.randn(size, dtype=dtype)
+        for size in ((batch, time, channels), (count,), (layers, 2 * filters))
+    )
+    reset = random_masks(batch, time, False, resets)[1]
+    age = ops.ages(torch.zeros(batch).long(), time, None, reset)[:, 1:] - 1
+    tensors = x, weights / channels**0.5, biases
+    compare(
+        ops.dense_stack, tensors, dilation, age if resets else None, tolerance=tolerance_of(dtype)
+    )
+
+
+@DTYPES
+@pytest.mark.parametrize("window", [1, 30, 1000])
+@pytest.mark.parametrize(
+    ("batch", "time", "queries", "heads", "keys", "values"),
+    [(1, 1, 1, 1, 1, 1), (3, 49, 49, 2, 6, 34), (2, 130, 17, 1, 70, 3), (1, 700, 700, 1, 32, 160)],
+)
+def test_attend(batch, time, queries, heads, keys, values, window, dtype):
+    reset = random_masks(batch, time, False, True)[1]
+    seen = ops.ages(torch.zeros(batch).long(), time, None, reset)[:, 1:].clamp(max=window)
+    first = (torch.arange(1, time + 1) - seen)[:, -queries:]
+    qkv = torch.randn(batch, time, 2 * keys + values, dtype=dtype)
+    compare(ops.attend, [qkv], first, heads, keys, tolerance=tolerance_of(dtype))
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("shape", "width"), [((1, 1, 2, 2), 1), ((5, 3, 6, 10), 19), ((99, 1, 28, 28), 64)]
+)
+def test_pooled_convolution(shape, width, dtype):
+    images, weight = (
+        torch.randn(shape, dtype=dtype),
+        torch.randn(width, shape[1], 3, 3, dtype=dtype),
+    )
+    images[0, :, :4] = 1  # ties
+    results = []
+    for name in ("auto", "reference"):
+        with ops.backend(name):
+            y = ops.pooled_convolution(images, weight.requires_grad_())
+        results.append((y, *torch.autograd.grad(y.sin().sum(), weight)))
+    assert not torch.equal(results[0][1], results[1][1]) or width == 1
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected, 20 * tolerance_of(dtype))

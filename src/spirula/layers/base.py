@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from spirula import ops
 from spirula.errors import SpirulaError, check_count
-from spirula.layers.state import State
+from spirula.layers.state import State, select_rows
 
 
 class Layer(nn.Module, ABC):
@@ -37,6 +37,13 @@ class Layer(nn.Module, ABC):
     def _chunk(
         self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, State]: ...
+
+    def _branch(self, x: Tensor, state: State) -> Tensor:
+        """Right for any layer, at the cost of a copy of the state for each alternative."""
+        batch, count = x.shape[:2]
+        rows = torch.arange(batch, device=x.device).repeat_interleave(count)
+        y = self._chunk(x.flatten(0, 1)[:, None], select_rows(state, rows), None, None)[0]
+        return y[:, 0].unflatten(0, (batch, count))
 
     def check_streamable(self) -> None:
         """Raise if chunks and steps could not give the outputs of `forward`."""
@@ -67,6 +74,12 @@ class Layer(nn.Module, ABC):
         reset = checked_reset(reset, x)
         y, state = self.chunk(x[:, None], state, None, None if reset is None else reset[:, None])
         return y[:, 0], state
+
+    def branch(self, x: Tensor, state: State) -> Tensor:
+        """What `step` would give for each of the alternatives x (batch, alternatives, channels)."""
+        check_input(x, ("batch", "alternatives"), self.in_channels)
+        self.check_streamable()
+        return self._branch(x, state)
 
 
 class Composite(Layer):
@@ -99,8 +112,7 @@ class Composite(Layer):
     def _chunk(
         self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, State]:
-        if not isinstance(state, tuple) or len(state) != len(self.parts()):
-            raise SpirulaError(f"This is not a state of this {type(self).__name__}.")
+        self._check_parts(state)
         states: list[State] = []
 
         def through(part: Layer, x: Tensor) -> Tensor:
@@ -110,6 +122,15 @@ class Composite(Layer):
 
         y = self.flow(ops.clear_padding(x, lengths), through)
         return ops.clear_padding(y, lengths), tuple(states)
+
+    def _branch(self, x: Tensor, state: State) -> Tensor:
+        self._check_parts(state)
+        states = iter(state)
+        return self.flow(x, lambda part, x: part.branch(x, next(states)))
+
+    def _check_parts(self, state: object) -> None:
+        if not isinstance(state, tuple) or len(state) != len(self.parts()):
+            raise SpirulaError(f"This is not a state of this {type(self).__name__}.")
 
 
 def check_input(x: object, axes: tuple[str, ...], channels: int | None) -> None:

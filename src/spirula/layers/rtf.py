@@ -13,7 +13,7 @@ from spirula import ops
 from spirula.errors import SpirulaError, check_chance, check_choice, check_count, check_number
 from spirula.layers import rtf_import
 from spirula.layers.base import Layer, check_state
-from spirula.layers.state import State, ages, recent
+from spirula.layers.state import State
 
 Init = Literal["zeros", "xavier", "montel"]
 Constraint = Literal["stable", "montel", "none"]
@@ -214,7 +214,7 @@ class RTF(Layer):
         batch, time, channels = x.shape
         steps = None
         if self.constraint == "none" and time > self.period:
-            steps = ages(x.new_zeros(batch, dtype=torch.int64), time, lengths, reset)
+            steps = ops.ages(x.new_zeros(batch, dtype=torch.int64), time, lengths, reset)
         taps = self._kernel(max(time, 1), ops.working_dtype(x.dtype), steps)
         if self.training and self.dropout:
             taps = F.dropout(taps, self.dropout)
@@ -246,7 +246,7 @@ class RTF(Layer):
         # An unstable recurrence amplifies its own rounding, so those channels convolve instead.
         memory, history, age = state
         unstable, past = self.unstable_channels(), self.period - 1
-        steps = ages(age, x.shape[1], lengths, reset)
+        steps = ops.ages(age, x.shape[1], lengths, reset)
         self.check_reach(unstable, steps)
         b, a = (part.masked_fill(unstable[:, None], 0) for part in (b, a[:, 1:]))
         y, memory = ops.recur(x, b, a, memory, lengths, reset)
@@ -259,7 +259,12 @@ class RTF(Layer):
             )
             convolved = ops.convolve(joined, taps[None], *masks)[:, past:]
             y = torch.where(unstable, convolved.to(x.dtype), y)
-        return y, (memory, recent(joined, past, lengths, steps[:, -1]), steps[:, -1])
+        return y, (memory, ops.recent(joined, past, lengths, steps[:, -1]), steps[:, -1])
+
+    def _branch(self, x: Tensor, state: State) -> Tensor:
+        # The output is linear in the input: its echo of the past, plus the first tap's share.
+        echo = self._chunk(x.new_zeros(x.shape[0], 1, self.d_model), state, None, None)[0]
+        return echo + x * self._kernel(1, ops.working_dtype(x.dtype))[:, 0].to(x.dtype)
 
     def _definition(self) -> list[int]:
         constraint = _CONSTRAINTS.index(self.constraint)

@@ -1,7 +1,19 @@
 """Stacks of layers, and their folders on disk."""
 
 from spirula.models.block import Block
+from spirula.models.embeddings import ConvEmbedding, ResNetEmbedding
+from spirula.models.few_shot import FewShotModel
 from spirula.models.folder import load, save
 from spirula.models.signal import SignalModel
+from spirula.models.snail import SNAIL
 
-__all__ = ["Block", "SignalModel", "load", "save"]
+__all__ = [
+    "SNAIL",
+    "Block",
+    "ConvEmbedding",
+    "FewShotModel",
+    "ResNetEmbedding",
+    "SignalModel",
+    "load",
+    "save",
+]

@@ -26,5 +26,5 @@ class Block(Composite):
 
     def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
         filtered = through(self.rtf, x)
-        both = F.linear(F.gelu(filtered) if self.gelu else filtered, self.mix.weight)
+        both = ops.linear(F.gelu(filtered) if self.gelu else filtered, self.mix.weight)
         return ops.gated_sum(x, both, self.mix.bias)

@@ -1,17 +1,24 @@
 """A module's structure as plain data. Only listed classes are built, so loading runs no code."""
 
+import copy
 import inspect
 from typing import Any
 
 from torch import nn
 
 from spirula.errors import SpirulaError
-from spirula.layers import RTF, Sequential
+from spirula.layers import RTF, AttentionBlock, CausalConv1d, DenseBlock, Sequential, TCBlock
 from spirula.models.block import Block
+from spirula.models.embeddings import ConvEmbedding, ResNetEmbedding
+from spirula.models.few_shot import FewShotModel
 from spirula.models.signal import SignalModel
+from spirula.models.snail import SNAIL
 
 # Each keeps its constructor's arguments as attributes of the same names.
-_OURS = (RTF, Sequential, Block, SignalModel)
+_OURS = (
+    *(RTF, CausalConv1d, DenseBlock, TCBlock, AttentionBlock, Sequential, Block),
+    *(SignalModel, SNAIL, FewShotModel, ConvEmbedding, ResNetEmbedding),
+)
 _TORCH = (
     *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential),
     *(nn.ELU, nn.GELU, nn.GLU, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.SiLU, nn.Sigmoid, nn.Tanh),
@@ -36,16 +43,30 @@ def describe(module: nn.Module) -> dict[str, Any]:
         value = getattr(module, name)
         if name == "bias":
             value = value is not None
+        if name == "embedding" and not _is_listed(value):
+            value = {"type": "external", "name": type(value).__name__}
         arguments[name] = describe(value) if isinstance(value, nn.Module) else value
     return {"type": _NAMES[kind], "arguments": arguments}
 
 
-def build(blueprint: dict[str, Any]) -> nn.Module:
+def _is_listed(module: nn.Module) -> bool:
+    inner = module if isinstance(module, Sequential | nn.Sequential) else ()
+    return type(module) in _NAMES and all(map(_is_listed, inner))
+
+
+def build(blueprint: dict[str, Any], external: nn.Module | None = None) -> nn.Module:
+    if blueprint["type"] == "external":
+        if external is None:
+            raise SpirulaError(
+                f"its embedding is your own {blueprint['name']}, whose code is not saved. "
+                "In Python, call load(folder, external=module)."
+            )
+        return copy.deepcopy(external)
     if blueprint["type"] not in _CLASSES:
         raise SpirulaError(f"there is no module type {blueprint['type']!r}")
     kind = _CLASSES[blueprint["type"]]
     arguments = {
-        name: build(value) if isinstance(value, dict) else value
+        name: build(value, external) if isinstance(value, dict) else value
         for name, value in blueprint.get("arguments", {}).items()
     }
     if unknown := arguments.keys() - set(_argument_names(kind)):

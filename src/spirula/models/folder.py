@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import TypeVar
 
 import safetensors.torch
 import torch
@@ -17,11 +18,14 @@ from spirula.errors import SpirulaError
 from spirula.files import atomic_path
 from spirula.models.blueprint import build, describe
 
+Location = str | os.PathLike[str]
+Model = TypeVar("Model", bound=nn.Module)
+
 FORMAT_VERSION = 1
 CONFIG = "config.json"
 
 
-def save(model: nn.Module, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+def save(model: nn.Module, folder: Location, *, overwrite: bool = False) -> None:
     """Write a model to a new or empty folder. `overwrite` replaces the model in a folder."""
     folder, blueprint = Path(folder), describe(model)
     if not overwrite:
@@ -40,20 +44,31 @@ def save(model: nn.Module, folder: str | os.PathLike[str], *, overwrite: bool = 
         previous.unlink(missing_ok=True)
 
 
-def load(folder: str | os.PathLike[str]) -> nn.Module:
-    """The saved model, on the CPU and in evaluation mode."""
+def load(folder: Location, *, external: nn.Module | None = None) -> nn.Module:
+    """The saved model, on the CPU and in evaluation mode.
+
+    If it was built on an embedding of your own, pass one like it as `external`, to be copied.
+    """
     folder = Path(folder)
     blueprint, path = _read_config(folder)
     if not path.is_file() or _name_of(weights := path.read_bytes()) != path.name:
         raise SpirulaError(f"{path} is missing or damaged.")
     try:
         with torch.device("meta"):  # nothing is allocated for sizes that the weights do not have
-            model = build(blueprint)
+            model = build(blueprint, external)
         tensors = {name: value.clone() for name, value in safetensors.torch.load(weights).items()}
         model.load_state_dict(tensors, assign=True)
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise SpirulaError(f"{folder / CONFIG} does not describe its weights: {error}") from error
+        raise SpirulaError(f"{folder / CONFIG} cannot be loaded: {error}") from error
     return model.eval()
+
+
+def open_as(kind: type[Model], model: nn.Module | Location) -> Model:
+    """A model of this kind, given itself or its folder."""
+    found = model if isinstance(model, nn.Module) else load(model)
+    if not isinstance(found, kind):
+        raise SpirulaError(f"This needs a {kind.__name__}, not a {type(found).__name__}.")
+    return found
 
 
 def check_unused(folder: Path, remedy: str) -> None:

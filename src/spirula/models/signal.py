@@ -37,12 +37,13 @@ class Scaling(nn.Module):
 class SignalModel(Composite):
     """Residual RTF blocks between two linear maps, in the data's own units.
 
-    At rest, the model has seen inputs at their training mean. `inputs` and `targets` name the
+    It averages `members` such networks. At rest, it has seen inputs at their training mean. `inputs` and `targets` name the
     columns; `sample_rate` is set for a model of audio.
     """
 
     in_channels: int
     out_channels: int
+    shares: Tensor
 
     def __init__(
         self,
@@ -54,6 +55,7 @@ class SignalModel(Composite):
         state_size: int = 16,
         trunc_len: int = 512,
         ceiling: float = 6.0,
+        members: int = 1,
         inputs: Sequence[str] = (),
         targets: Sequence[str] = (),
         sample_rate: int | None = None,
@@ -66,18 +68,22 @@ class SignalModel(Composite):
         self.state_size, self.trunc_len, self.ceiling = state_size, trunc_len, ceiling
         self.input_scaling = Scaling(self.in_channels)
         self.target_scaling = Scaling(self.out_channels)
-        self.network = Sequential(
-            nn.Linear(self.in_channels, width),
-            *(
-                Block(RTF(width, state_size, trunc_len, ceiling=ceiling), gelu=False)
-                for _ in range(blocks)
-            ),
-            nn.Linear(width, self.out_channels),
+        self.members = check_count("members", members)
+        self.networks = nn.ModuleList(self._make_network() for _ in range(members))
+        self.register_buffer("shares", torch.full((members,), 1 / members))
+
+    def _make_network(self) -> Sequential:
+        sizes = self.width, self.state_size, self.trunc_len
+        return Sequential(
+            nn.Linear(self.in_channels, self.width),
+            *(Block(RTF(*sizes, ceiling=self.ceiling), gelu=False) for _ in range(self.blocks)),
+            nn.Linear(self.width, self.out_channels),
         )
 
     def parts(self) -> list[Layer]:
-        return [self.network]
+        return [network for network in self.networks if isinstance(network, Layer)]
 
     def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
-        scaled = self.input_scaling(x).to(next(self.network.parameters()).dtype)
-        return self.target_scaling.undo(through(self.network, scaled)).to(x.dtype)
+        scaled = self.input_scaling(x).to(self.shares.dtype)
+        outputs = torch.stack([through(network, scaled) for network in self.parts()], dim=-1)
+        return self.target_scaling.undo((outputs * self.shares).sum(-1)).to(x.dtype)

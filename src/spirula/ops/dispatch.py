@@ -54,21 +54,27 @@ def takes_kernels(arguments: Sequence[object]) -> bool:
 
 def tuned(
     reference: Function,
-    forward: Function,
+    forward: Callable[..., Any],
     backward: Callable[..., tuple[Tensor, ...]],
     *,
     differentiable: int,
     outputs_like: Callable[..., Any],
+    keeps: bool = False,
 ) -> Function:
     """Join a reference and its CPU kernels into one op.
 
     The first `differentiable` arguments have gradients. `backward` takes the outputs' gradients
-    and then the arguments. `outputs_like` tells the compiler the shapes.
+    and then the arguments. `outputs_like` tells the compiler the shapes. A kernel that `keeps`
+    returns its output and a memo, and `backward` takes both before the arguments.
     """
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
-        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
+        values = (*output, *inputs) if keeps else inputs
+        if keeps:
+            ctx.mark_non_differentiable(output[1])
+            ctx.set_materialize_grads(False)
+        ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
 
     def recall(ctx: Any) -> list[Any]:
         return [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
@@ -85,10 +91,12 @@ def tuned(
 
         @staticmethod
         def backward(ctx: Any, *gradients: Tensor) -> Any:
-            values = recall(ctx)
+            values, gradients = recall(ctx), gradients[: 1 if keeps else None]
+            if gradients[0] is None:
+                return padded(ctx, [None] * differentiable)
             is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
             if torch.is_grad_enabled() or is_batched or is_transformed():
-                return padded(ctx, through_reference(values, gradients))
+                return padded(ctx, through_reference(values[2 * keeps :], gradients))
             return padded(ctx, backward(*gradients, *values))
 
     def through_reference(arguments: list[Any], gradients: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -108,7 +116,7 @@ def tuned(
     compiled.register_fake(outputs_like)
     compiled_backward.register_fake(gradients_like)
     compiled.register_autograd(
-        lambda ctx, *gradients: padded(ctx, compiled_backward(*gradients, *recall(ctx))),
+        lambda ctx, *g: padded(ctx, compiled_backward(*g[: 1 if keeps else None], *recall(ctx))),
         setup_context=remember,
     )
 
@@ -118,7 +126,9 @@ def tuned(
         if not takes_kernels(arguments):
             return reference(*arguments)
         if torch.compiler.is_compiling():
-            return compiled(*arguments)
-        return apply(*arguments) if torch.is_grad_enabled() else forward(*arguments)
+            output = compiled(*arguments)
+        else:
+            output = apply(*arguments) if torch.is_grad_enabled() else forward(*arguments)
+        return output[0] if keeps else output
 
     return cast(Function, op)

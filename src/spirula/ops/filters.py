@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spirula.ops import reference
 from spirula.ops.cpu import convolution, denominator, recurrence
 from spirula.ops.cpu import folded_kernel as folding
 from spirula.ops.dispatch import takes_kernels, tuned
 from spirula.ops.precision import cast, widen, working
+from spirula.ops.reference import filters as reference
 
 MONTEL_BOUND = 1 - 1e-4  # far enough from 1 to survive rounding to float32
 

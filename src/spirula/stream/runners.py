@@ -1,47 +1,95 @@
-"""Each layer's live form: its frozen weights and its state, behind one call."""
+"""Each stage's live form: frozen weights and a state, behind one call."""
 
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from spirula import ops
-from spirula.layers import RTF, Composite, Layer, reset_rows
-from spirula.ops import Array, LiveFilter
-from spirula.stream.online import OnlineConvolution
+from spirula.layers import RTF, Composite, Layer, map_state, reset_rows
+from spirula.layers.state import leaves
+from spirula.ops.cpu.program import Program
+from spirula.ops.graph import Graph
+from spirula.stream.filters import HIGHEST_ORDER, LongFilters
+from spirula.stream.lowering import lower
+
+Array = NDArray[Any]
 
 
 class Runner(Protocol):
     def __call__(self, x: Tensor) -> Tensor:
-        """Advance by (batch, channels) or (batch, time, channels)."""
+        """Advance by x (batch, time, channels)."""
 
     def reset(self, rows: Array) -> None:
         """Put at rest the rows marked in a boolean (batch,)."""
 
+    @property
+    def state(self) -> list[Array]:
+        """Arrays with the batch first."""
 
-def make_runner(layer: Layer, batch_size: int) -> Runner:
-    if isinstance(layer, Composite):
-        return _Flow(layer, batch_size)
-    if isinstance(layer, RTF) and layer.direct.is_cpu:
-        return _Filters(layer, batch_size)
-    return _Chunks(layer, batch_size)
+    def set_state(self, state: list[Array]) -> None: ...
+
+
+def make_runner(model: Layer, batch_size: int) -> Runner:
+    weight = next(model.parameters(), torch.empty(0))
+    if not weight.is_cpu:
+        return _Chunks(model, batch_size)
+    dtype, runners = ops.working_dtype(weight.dtype), list[Any]()
+    for stage in lower(model, HIGHEST_ORDER):
+        if isinstance(stage, Graph):
+            runners.append(Program(stage, batch_size, dtype))
+        elif type(stage) is RTF:
+            runners.append(LongFilters(stage, batch_size))
+        elif isinstance(stage, Composite):
+            runners.append(_Flow(stage.flow, [make_runner(p, batch_size) for p in stage.parts()]))
+        else:
+            runners.append(_Chunks(stage, batch_size) if isinstance(stage, Layer) else stage)
+    if len(runners) == 1 and isinstance(runners[0], Program):
+        return runners[0]
+    return _Flow(_Chain(runners), [one for one in runners if not isinstance(one, nn.Module)])
+
+
+class _Chain:
+    def __init__(self, stages: list[Any]) -> None:
+        self._stages = stages
+
+    def __call__(self, x: Tensor, through: Callable[[Any, Tensor], Tensor]) -> Tensor:
+        for stage in self._stages:
+            x = stage(x) if isinstance(stage, nn.Module) else through(stage, x)
+        return x
 
 
 class _Flow:
-    def __init__(self, layer: Composite, batch_size: int) -> None:
-        self._layer = layer
-        self._parts = [make_runner(part, batch_size) for part in layer.parts()]
+    """Stateful parts, and the torch code between them."""
+
+    def __init__(self, flow: Callable[..., Tensor], parts: Sequence[Runner]) -> None:
+        self._flow, self._parts = flow, parts
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.dim() == 1 + x.is_floating_point():
-            return self(x[:, None])[:, 0]
         parts = iter(self._parts)
-        return self._layer.flow(x, lambda _, x: next(parts)(x))
+
+        def through(_: object, x: Tensor) -> Tensor:
+            if not x.is_floating_point():
+                return next(parts)(x)
+            return ops.cast(next(parts)(ops.working(x)), x.dtype)
+
+        with torch.no_grad():
+            return self._flow(x, through)
 
     def reset(self, rows: Array) -> None:
         for part in self._parts:
             part.reset(rows)
+
+    @property
+    def state(self) -> list[Array]:
+        return [array for part in self._parts for array in part.state]
+
+    def set_state(self, state: list[Array]) -> None:
+        arrays = iter(state)
+        for part in self._parts:
+            part.set_state([next(arrays) for _ in part.state])
 
 
 class _Chunks:
@@ -51,39 +99,16 @@ class _Chunks:
         self._layer, self._state = layer, layer.init_state(batch_size)
 
     def __call__(self, x: Tensor) -> Tensor:
-        advance = self._layer.step if x.dim() == 2 else self._layer.chunk
-        y, self._state = advance(x, self._state)
+        y, self._state = self._layer.chunk(x, self._state)
         return y
 
     def reset(self, rows: Array) -> None:
         self._state = reset_rows(self._state, torch.from_numpy(rows))
 
+    @property
+    def state(self) -> list[Array]:
+        return [part.cpu().numpy() for part in leaves(self._state)]
 
-class _Filters:
-    def __init__(self, layer: RTF, batch_size: int) -> None:
-        unstable, (b, a) = layer.unstable_channels(), layer.coefficients()
-        b, a = (part.masked_fill(unstable[:, None], 0) for part in (b, a[:, 1:]))
-        self._recurrence, self._unstable = (
-            LiveFilter(b, a, batch_size),
-            np.flatnonzero(unstable.numpy()),
-        )
-        self._online = None
-        if unstable.any():
-            taps = layer.kernel(layer.period, torch.float64)[unstable]
-            self._online = OnlineConvolution(taps, batch_size)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.dtype is not ops.working_dtype(x.dtype):
-            return self(x.float()).to(x.dtype)
-        values = np.ascontiguousarray(x.numpy())
-        y = self._recurrence(values)
-        if self._online is not None:
-            picked = values.take(self._unstable, axis=-1)
-            convolved = self._online(picked if x.dim() == 3 else picked[:, None])
-            y[..., self._unstable] = convolved.reshape(picked.shape)
-        return torch.from_numpy(y)
-
-    def reset(self, rows: Array) -> None:
-        self._recurrence.reset(rows)
-        if self._online is not None:
-            self._online.reset(rows)
+    def set_state(self, state: list[Array]) -> None:
+        arrays = iter(state)
+        self._state = map_state(lambda old: torch.tensor(next(arrays)).to(old), self._state)

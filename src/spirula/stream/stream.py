@@ -1,77 +1,149 @@
 """The fast path for inference."""
 
 import copy
+import hashlib
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
+import safetensors
+import safetensors.numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from spirula import ops
 from spirula.errors import SpirulaError, check_count
+from spirula.files import atomic_path
 from spirula.layers import RTF, Layer
 from spirula.layers.base import check_input
+from spirula.models import FewShotModel, SignalModel
+from spirula.models.folder import Location
+from spirula.ops.cpu.program import Program
 from spirula.stream.runners import make_runner
+
+Signal = TypeVar("Signal", Tensor, NDArray[Any])
+Rows = Sequence[int] | Tensor | NDArray[Any]
 
 
 class Stream:
     """A frozen copy of a model, in evaluation mode, that keeps its own state between calls.
 
-    Its outputs are those of `model(x)` on everything it has read since the last reset.
+    Its outputs are those of `model(x)` on everything it has read since the last reset. It takes
+    tensors or NumPy arrays, computes in the model's precision, and answers in the input's type.
+    One stream is for one thread at a time; different streams share nothing.
     """
 
     def __init__(self, model: nn.Module, batch_size: int = 1) -> None:
-        if not isinstance(model, Layer):
-            raise SpirulaError(
-                f"Stream takes a Spirula layer or model, not a {type(model).__name__}. "
-                "Put ordinary modules in a spirula.Sequential."
-            )
-        frozen = copy.deepcopy(model).eval().requires_grad_(False)
-        frozen.check_streamable()
-        self.batch_size, self._channels = check_count("batch_size", batch_size), frozen.in_channels
-        self._step_shape = torch.Size([batch_size, self._channels or 0])
-        self._runner = make_runner(frozen, self.batch_size)
+        self._model = freeze(model)
+        self.batch_size = check_count("batch_size", batch_size)
+        self._runner = make_runner(self._model, self.batch_size)
+        weight = next(self._model.parameters(), torch.empty(0))
+        self._device, self._dtype = weight.device, weight.dtype
+        self._is_fused = isinstance(self._runner, Program)
         # Checked before any layer moves, so that a refused call changes nothing.
         self._limited = [
             (layer, unstable)
-            for layer in frozen.modules()
+            for layer in self._model.modules()
             if isinstance(layer, RTF) and (unstable := layer.unstable_channels()).any()
         ]
         self._ages = np.zeros(batch_size, np.int64)
 
-    def step(self, x: Tensor) -> Tensor:
+    def step(self, x: Signal) -> Signal:
         """Read one step, (batch, channels)."""
-        if not (type(x) is Tensor and x.shape == self._step_shape and x.is_floating_point()):
-            self._check(x, ("batch",))
-        if self._limited:
-            self._age(1)
-        return self._runner(x.detach() if x.requires_grad else x)
+        if isinstance(x, np.ndarray):
+            return self.step(_as_tensor(x)).cpu().numpy()
+        if (
+            self._is_fused
+            and type(x) is Tensor
+            and x.dtype is torch.float32
+            and x.is_cpu
+            and x.ndim == 2
+        ):
+            return self._runner(x)
+        check_input(x, ("batch",), self._model.in_channels)
+        return self.chunk(x[:, None])[:, 0]
 
-    def chunk(self, x: Tensor) -> Tensor:
+    def chunk(self, x: Signal) -> Signal:
         """Read any number of steps, (batch, time, channels)."""
-        self._check(x, ("batch", "time"))
+        if isinstance(x, np.ndarray):
+            return self.chunk(_as_tensor(x)).cpu().numpy()
+        check_input(x, ("batch", "time"), self._model.in_channels)
+        if x.shape[0] != self.batch_size:
+            raise SpirulaError(f"Expected {self.batch_size} rows, not {tuple(x.shape)}.")
+        if self._is_fused and x.is_cpu and x.is_floating_point():
+            return ops.cast(self._runner(ops.working(x)), x.dtype)
         if self._limited:
             self._age(x.shape[1])
-        return self._runner(x.detach())
+        return self._run_stages(x.detach().to(self._device))
 
-    def reset(self, rows: Sequence[int] | Tensor | None = None) -> None:
+    def reset(self, rows: Rows | None = None) -> None:
         """Put some rows, given by index or by a boolean mask, at rest. By default, all of them."""
         chosen = np.full(self.batch_size, rows is None)
-        if rows is not None and (index := torch.as_tensor(rows).cpu().numpy()).size:
-            try:
-                chosen[index] = True
-            except IndexError as error:
-                raise SpirulaError(
-                    f"rows must pick among {self.batch_size} rows: {error}"
-                ) from None
+        if rows is not None:
+            chosen[self._indices(rows)] = True
         self._runner.reset(chosen)
         self._ages[chosen] = 0
 
-    def _check(self, x: Tensor, axes: tuple[str, ...]) -> None:
-        check_input(x, axes, self._channels)
-        if len(x) != self.batch_size:
-            raise SpirulaError(
-                f"This stream has {self.batch_size} rows, but the input has {len(x)}."
-            )
+    def select(self, rows: Rows) -> None:
+        """Go on with these rows, in this order. A row that is named twice is forked."""
+        if not len(indices := self._indices(rows)):
+            raise SpirulaError("A stream needs at least one row.")
+        self._set_state([part[indices] for part in self._state()])
+
+    def save_state(self, path: Location, *, overwrite: bool = False) -> None:
+        """Write what the stream remembers to a safetensors file."""
+        parts = {str(index): np.ascontiguousarray(part) for index, part in enumerate(self._state())}
+        with atomic_path(Path(path), overwrite) as temporary:
+            temporary.write_bytes(safetensors.numpy.save(parts, {"model": self._fingerprint()}))
+
+    def load_state(self, path: Location) -> None:
+        """Go on from a state saved by a stream of the same model, with its batch size."""
+        before = self._state()
+        try:
+            with safetensors.safe_open(path, "np") as file:
+                if (file.metadata() or {}).get("model") != self._fingerprint():
+                    raise SpirulaError(f"{path} is not a state of this model.")
+                state = [file.get_tensor(str(index)) for index in range(len(before))]
+        except safetensors.SafetensorError as error:
+            raise SpirulaError(f"{path} is damaged: {error}") from error
+        try:
+            self._set_state(state)
+        except SpirulaError:
+            self._set_state(before)
+            raise
+
+    def _run_stages(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            if self._is_fused:
+                raise SpirulaError(
+                    f"The input must be a real floating-point tensor, not {x.dtype}."
+                )
+            return self._runner(x)
+        # A signal model scales its input in float64 before anything rounds it.
+        is_scaled = isinstance(self._model, SignalModel)
+        return ops.cast(self._runner(x if is_scaled else ops.cast(x, self._dtype)), x.dtype)
+
+    def _state(self) -> list[NDArray[Any]]:
+        return [self._ages, *self._runner.state]
+
+    def _set_state(self, state: list[NDArray[Any]]) -> None:
+        self._runner.set_state(state[1:])
+        self._ages, self.batch_size = state[0].copy(), len(state[0])
+
+    def _fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self._model).encode())
+        for value in self._model.state_dict().values():
+            digest.update(value.cpu().double().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _indices(self, rows: Rows) -> NDArray[np.int64]:
+        index = np.atleast_1d(rows.cpu().numpy() if isinstance(rows, Tensor) else rows)
+        try:
+            return np.arange(self.batch_size)[index if index.size else []].ravel()
+        except IndexError as error:
+            raise SpirulaError(f"rows must pick among {self.batch_size} rows: {error}") from None
 
     def _age(self, steps: int) -> None:
         oldest = int(self._ages.max()) + steps
@@ -79,3 +151,23 @@ class Stream:
             if oldest > layer.period:
                 layer.check_reach(unstable, torch.tensor(oldest))
         self._ages += steps
+
+
+def freeze(model: nn.Module) -> Layer:
+    """A copy that can stream. Of a few-shot model that is its SNAIL, which reads `model.tokens`."""
+    model = model.snail if isinstance(model, FewShotModel) else model
+    if not isinstance(model, Layer):
+        raise SpirulaError(
+            f"This needs a Spirula layer or model, not a {type(model).__name__}. "
+            "Put ordinary modules in a spirula.Sequential."
+        )
+    frozen = copy.deepcopy(model).eval().requires_grad_(False)
+    frozen.check_streamable()
+    return frozen
+
+
+def _as_tensor(x: NDArray[Any]) -> Tensor:
+    if x.dtype.kind not in "fiu":
+        raise SpirulaError(f"The input must hold real numbers, not {x.dtype}.")
+    flags = x.flags  # torch takes neither read-only memory nor reversed axes
+    return torch.from_numpy(x if flags.writeable and flags.c_contiguous else x.copy())

@@ -1,12 +1,13 @@
 """Each job's settings, which are also its flags. This file does not import torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Literal, Self, get_args
 
 from tyro.conf import Positional
 
-from spirula.errors import check_count, check_number
-from spirula.training.options import Training
+from spirula.errors import check_between, check_choice, check_count, check_number
+from spirula.training.options import Precision, Training
 
 
 @dataclass
@@ -29,6 +30,8 @@ class FitSignal(Training):
     """Residual blocks."""
     state_size: int | None = None
     """The order of each filter. By default 16, or less for a record under 6,400 rows."""
+    members: int | None = None
+    """Networks to train in turn and average. By default up to 8, as the budget allows."""
     window: int = 512
     """Rows in a training example. Its first 3/8 must outlast the system's memory."""
     batch_size: int = 8
@@ -43,5 +46,80 @@ class FitSignal(Training):
         order = 16 if self.state_size is None else check_count("state_size", self.state_size)
         check_count("window", self.window, 2 * order)
         check_count("batch_size", self.batch_size)
+        check_count("members", 1 if self.members is None else self.members)
         check_number("learning_rate", self.learning_rate, 0)
         check_number("validation", self.validation, 0, 0.5)
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "drawings": {"embedding": "conv", "image_size": 28, "turns": True},
+    "mini-imagenet": {
+        "embedding": "resnet",
+        "image_size": 84,
+        "turns": False,
+        "stack": "attention(64, 32) tc(128) attention(256, 128) tc(128) attention(512, 256)",
+    },
+}
+
+
+@dataclass
+class FitFewShot(Training):
+    """Learn to tell new classes apart from a few examples of each."""
+
+    data: Positional[Path]
+    """A folder or zip with a sub-folder of images for each class, or an .npz of vectors."""
+    ways: int = 5
+    """The most classes that the model will tell apart."""
+    shots: int = 5
+    """The most examples of a class that it trains with."""
+    split: Path | None = None
+    """A list of the classes to train on, one a line."""
+    validation: Path | None = None
+    """A .txt list, or other data, of the classes that pick the best weights. By default, an eighth."""
+    preset: Literal["drawings", "mini-imagenet"] = "drawings"
+    """Fills in the next four."""
+    embedding: str | None = None
+    """conv, resnet, or the folder of a few-shot model whose embedding to start from."""
+    image_size: int | None = None
+    """Images are resized to this square."""
+    turns: bool | None = None
+    """Train on turned and mirrored images, as classes of their own."""
+    stack: str | None = None
+    """SNAIL's blocks, such as "attention(64, 32) tc(128) attention(256, 128)"."""
+    temporal: Literal["tc", "rtf"] = "tc"
+    """What the stack's tc() blocks are made of."""
+    embedding_share: float = 0.85
+    """The first part of the run trains the embedding, and the rest trains SNAIL."""
+    distortion: float = 1.0
+    """How much training images are warped at random."""
+    noise: float = 1.0
+    """The most noise added to the vectors that SNAIL trains on."""
+    learning_rate: float = 0.005
+    """The embedding's highest rate."""
+    weight_decay: float = 0.1
+    """The embedding's."""
+    snail_learning_rate: float = 0.001
+    """SNAIL's highest rate."""
+    precision: Precision = "auto"
+    """Of the embedding in training. auto is bfloat16 where the processor has it."""
+
+    def with_preset(self) -> Self:
+        check_choice("preset", self.preset, PRESETS)
+        unset = {k: v for k, v in PRESETS[self.preset].items() if getattr(self, k) is None}
+        return replace(self, **unset)
+
+    def check(self) -> None:
+        super().check()
+        check_count("ways", self.ways, 2)
+        check_count("shots", self.shots)
+        check_count("image_size", self.image_size, 4)
+        check_choice("precision", self.precision, get_args(Precision))
+        for name in ("learning_rate", "snail_learning_rate"):
+            check_number(name, getattr(self, name), 0)
+        for name, most in (
+            ("embedding_share", 1),
+            ("distortion", 3),
+            ("noise", 9),
+            ("weight_decay", 9),
+        ):
+            check_between(name, getattr(self, name), 0, most)

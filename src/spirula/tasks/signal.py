@@ -1,8 +1,6 @@
 """System identification: fit a `SignalModel` to a record, score it in free run, and stream it."""
 
-import itertools
 import math
-import os
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,18 +13,17 @@ from torch import Tensor, nn
 from spirula.data import records
 from spirula.data.pairs import Pair
 from spirula.errors import SpirulaError, check_count
-from spirula.models import SignalModel, load
+from spirula.models import SignalModel
+from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
 from spirula.tasks.options import FitSignal
 from spirula.training.runner import check_options, rise_and_fall, seeded, train
 from spirula.training.soap import SOAP
 
-Location = str | os.PathLike[str]
-
 _FEWEST_ROWS = 128
 _SETTLING = 3 / 8  # of a window goes unscored, since the model starts it at rest
-_MOST_STEPS, _MOST_EPOCHS = 16_000, 4_000
-_CYCLES = 0, 1 / 64, 1 / 16, 1 / 4, 1
+_STEPS, _STEPS_A_MINUTE = 16_000, 8_000
+_MOST_EPOCHS, _MOST_MEMBERS = 4_000, 8
 _ROWS_FOR_EACH_ORDER = 400
 
 
@@ -38,12 +35,10 @@ def fit_signal(options: FitSignal) -> SignalModel:
     with seeded(options.seed):
         task = _SignalTask(x, y, pair, options)
     train(task, options)
-    return _as_signal_model(options.out)
+    return open_as(SignalModel, options.out)
 
 
 class _SignalTask:
-    validations = 64
-
     def __init__(self, x: Tensor, y: Tensor, pair: Pair, options: FitSignal) -> None:
         state_size = options.state_size or min(16, max(2, len(x) // _ROWS_FOR_EACH_ORDER))
         fewest = max(_FEWEST_ROWS, 8 * state_size)
@@ -54,7 +49,12 @@ class _SignalTask:
         self.window = min(options.window, self.split // 2)
         self.settling = int(self.window * _SETTLING)
         rows_a_step = options.batch_size * (self.window - self.settling)
-        self.default_steps = min(_MOST_STEPS, _MOST_EPOCHS * self.split // rows_a_step + 1)
+        # One network overfits past this many steps. An average of several goes on improving.
+        enough = min(_STEPS, _MOST_EPOCHS * self.split // rows_a_step + 1)
+        self.default_steps = min(_STEPS, _MOST_MEMBERS * enough)
+        budget = (options.minutes or 0) * _STEPS_A_MINUTE or options.steps or self.default_steps
+        members = options.members or max(1, min(_MOST_MEMBERS, int(budget // enough)))
+        self.validations = members * -(-32 // members)
         self.fingerprint = f"{zlib.crc32(y.numpy().data, zlib.crc32(x.numpy().data)):08x}"
         model = SignalModel(
             x.shape[1],
@@ -64,44 +64,50 @@ class _SignalTask:
             state_size=state_size,
             trunc_len=options.window,
             ceiling=options.ceiling,
+            members=members,
             inputs=pair.inputs,
             targets=pair.targets,
             sample_rate=pair.sample_rate,
         )
         model.input_scaling.fit(x[: self.split])
         model.target_scaling.fit(y[: self.split])
-        self.model: nn.Module = model
-        self.spread = model.target_scaling.spread.clone()
+        self.model = model
+        self.scaled = (
+            model.input_scaling(x).float().numpy(),
+            model.target_scaling(y).float().numpy(),
+        )
 
     def optimizer(self) -> torch.optim.Optimizer:
-        return SOAP(self.model.parameters(), self.options.learning_rate)
+        groups = [{"params": network.parameters()} for network in self.model.parts()]
+        return SOAP(groups, self.options.learning_rate)
 
     def schedule(self, done: float) -> float:
-        # Weights are only good once the rate has fallen. Ever longer cycles give validation a
-        # choice of such weights, so that a run which is too long for its data does no harm.
-        start, stop = next(cycle for cycle in itertools.pairwise(_CYCLES) if done < cycle[1])
-        return rise_and_fall((done - start) / (stop - start), power=2)
+        return rise_and_fall(done * self.model.members % 1, power=2)
 
-    def loss(self, model: nn.Module, random: np.random.Generator, device: torch.device) -> Tensor:
+    def loss(self, random: np.random.Generator, done: float) -> Tensor:
+        """Members train in turn, and the model averages those that have begun."""
+        shares, member = self.model.shares, int(done * self.model.members)
+        shares.zero_()[: member + 1] = 1 / (member + 1)
         starts = random.integers(self.split - self.window + 1, size=(self.options.batch_size, 1))
         rows = starts + np.arange(self.window)
-        x, y = (torch.from_numpy(part.numpy()[rows]).to(device) for part in (self.x, self.y))
-        error: Tensor = (model(x) - y)[:, self.settling :] / self.spread.to(device)
+        x, y = (torch.from_numpy(part[rows]).to(shares.device) for part in self.scaled)
+        error: Tensor = (self.model.networks[member](x) - y)[:, self.settling :]
         return error.square().mean().add(1e-24).sqrt()  # the root's slope is infinite at 0
 
-    def validate(self, device: torch.device) -> dict[str, float]:
+    def validate(self) -> dict[str, float]:
+        spread = self.model.target_scaling.spread
         lead = min(self.split, 4 * self.window)
         stream, blocks = Stream(self.model), self.x[None, self.split - lead :].split(1 << 14, 1)
-        predicted = torch.cat([stream.chunk(block.to(device))[0].cpu() for block in blocks])
+        predicted = torch.cat([stream.chunk(block.to(spread.device))[0].cpu() for block in blocks])
         squares = (predicted[lead:] - self.y[self.split :]).square().mean(0)
         return {
-            "validation_relative_rmse": (squares / self.spread**2).mean().sqrt().item(),
+            "validation_relative_rmse": (squares / spread.cpu() ** 2).mean().sqrt().item(),
             "validation_rmse": squares.mean().sqrt().item(),
         }
 
 
 def evaluate_signal(
-    model: SignalModel | Location,
+    model: nn.Module | Location,
     data: Location,
     *,
     input: Sequence[str] = (),
@@ -114,7 +120,7 @@ def evaluate_signal(
     The first `warmup` outputs set the initial state and are not scored. No later one is read by
     the model. `input` and `target` default to the columns that the model was fitted on.
     """
-    model, warmup = _as_signal_model(model), check_count("warmup", warmup, 0)
+    model, warmup = open_as(SignalModel, model), check_count("warmup", warmup, 0)
     pair = Pair(
         Path(data), input or model.inputs, target or model.targets, records.parse_rows(rows)
     )
@@ -159,7 +165,7 @@ def infer_past(model: SignalModel, x: Tensor, y: Tensor) -> Tensor:
 
 
 def run_signal(
-    model: SignalModel | Location,
+    model: nn.Module | Location,
     data: Location,
     out: Location,
     *,
@@ -168,7 +174,7 @@ def run_signal(
     overwrite: bool = False,
 ) -> int:
     """Stream a file's inputs through the model, from rest, into `out`. Returns the rows written."""
-    model, data = _as_signal_model(model), Path(data)
+    model, data = open_as(SignalModel, model), Path(data)
     _check_rate(model, data)
     blocks = records.read_blocks(data, input or model.inputs or None, records.parse_rows(rows))
 
@@ -182,13 +188,6 @@ def run_signal(
     return records.write_blocks(
         Path(out), names, outputs(model), sample_rate=rate, overwrite=overwrite
     )
-
-
-def _as_signal_model(model: SignalModel | Location) -> SignalModel:
-    found = model if isinstance(model, nn.Module) else load(model)
-    if not isinstance(found, SignalModel):
-        raise SpirulaError(f"Expected a model made by `fit signal`, not a {type(found).__name__}.")
-    return found
 
 
 def _output_names(model: SignalModel) -> list[str]:

@@ -54,7 +54,7 @@ def read_checkpoint(
                 groups[group][name] = file.get_tensor(key).clone()
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise SpirulaError(f"{path} is damaged.") from error
-    for name, value in json.loads(json.dumps(recipe)).items():
+    for name, value in recipe.items():
         if (before := progress.recipe.get(name)) != value:
             raise SpirulaError(f"Cannot resume {folder}: its {name} was {before}, not {value}.")
     model.load_state_dict(groups.pop("model"))

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from spirula.errors import SpirulaError, check_count, check_number
+
+Precision = Literal["auto", "float32", "bfloat16"]
 
 
 @dataclass(kw_only=True)

@@ -13,34 +13,52 @@ import numpy as np
 import rich.console
 import rich.progress
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
 from spirula.files import atomic_path
 from spirula.models.folder import check_unused, save
 from spirula.training.checkpoint import CHECKPOINT, Progress, read_checkpoint, write_checkpoint
-from spirula.training.options import Training
+from spirula.training.options import Precision, Training
 
 METRICS = "metrics.jsonl"
 
 
 class Task(Protocol):
-    model: nn.Module
     default_steps: int
     validations: int  # in a run; each also writes a checkpoint
     fingerprint: str  # of the data
+
+    @property
+    def model(self) -> nn.Module: ...
 
     def optimizer(self) -> torch.optim.Optimizer: ...
 
     def schedule(self, done: float) -> float:
         """The share of the highest learning rate to use when this much of the run is done."""
 
-    def loss(self, model: nn.Module, random: np.random.Generator, device: torch.device) -> Tensor:
-        """Draw a batch and score it. With several processes, `model` wraps `self.model`."""
+    def loss(self, random: np.random.Generator, done: float) -> Tensor:
+        """Draw a batch and score it."""
 
-    def validate(self, device: torch.device) -> dict[str, float]:
+    def validate(self) -> dict[str, float]:
         """Figures on held-out data. The weights with the lowest first figure are kept."""
+
+
+class _Objective(nn.Module):
+    """A task's loss as one `forward`, which is what several processes keep in step."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.model, self.forward = task.model, task.loss
+
+
+def mixed_precision(device: torch.device, precision: Precision) -> torch.autocast:
+    if precision == "auto" and device.type == "cpu":
+        is_fast = torch.cpu._is_avx512_bf16_supported()
+    else:
+        is_fast = precision == "bfloat16" or (precision == "auto" and device.type == "cuda")
+    return torch.autocast(device.type, torch.bfloat16, enabled=is_fast)
 
 
 def check_options(options: Training) -> None:
@@ -61,7 +79,8 @@ def seeded(seed: int) -> Iterator[None]:
 
 def train(task: Task, options: Training) -> list[dict[str, float]]:
     """Leave the best model in `options.out`, and return the figures of each validation."""
-    accelerator = Accelerator(device_placement=False)
+    staged = DistributedDataParallelKwargs(find_unused_parameters=True)
+    accelerator = Accelerator(device_placement=False, kwargs_handlers=[staged])
     device = _device(options.device, accelerator)
     task.model.to(device).train()
     optimizer = task.optimizer()
@@ -71,7 +90,7 @@ def train(task: Task, options: Training) -> list[dict[str, float]]:
         progress = read_checkpoint(options.out, task.model, optimizer, progress.recipe)
     elif accelerator.is_main_process:
         write_checkpoint(options.out, task.model, optimizer, progress)
-    model = accelerator.prepare_model(task.model)
+    objective = accelerator.prepare_model(_Objective(task))
 
     def fraction() -> float:
         if options.minutes is None:
@@ -87,7 +106,7 @@ def train(task: Task, options: Training) -> list[dict[str, float]]:
             torch.default_generator.manual_seed(int(random.integers(2**62)))
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * task.schedule(done)
-            loss = task.loss(model, random, device)
+            loss = objective(random, done)
             if device.type == "cpu":  # elsewhere this would stall the host, so it waits
                 _check_finite(loss.item(), progress, options.out)
             optimizer.zero_grad()
@@ -121,7 +140,7 @@ def _validate_and_save(
 ) -> str:
     task.model.eval()
     with torch.no_grad():
-        figures = task.validate(next(task.model.parameters()).device)
+        figures = task.validate()
     task.model.train()
     score = next(iter(figures.values()))
     _check_finite(score, progress, folder)
@@ -149,6 +168,7 @@ def _check_finite(value: float, progress: Progress, folder: Path) -> None:
 def _recipe(task: Task, options: Training) -> dict[str, Any]:
     free = ("data", "out", "device", "resume", "quiet")
     settings = {k: v for k, v in dataclasses.asdict(options).items() if k not in free}
+    settings = json.loads(json.dumps(settings, default=str))
     return {**settings, "data's checksum": task.fingerprint}
 
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spirula.ops import reference
 from spirula.ops.cpu import runtime
 from spirula.ops.cpu.fft import conjugate, get, put, transform, untransform
 from spirula.ops.cpu.fft_plan import Plan, choose_shape, make_plan
@@ -33,6 +32,7 @@ from spirula.ops.cpu.simd import (
     store_some,
     transpose,
 )
+from spirula.ops.reference import filters as reference
 
 _READ, _WRITE = np.bool_(True), np.bool_(False)  # Numba would compile twice for plain literals
 _PREFETCH_ROWS = 48

@@ -10,27 +10,22 @@ import torch
 from torch import Tensor
 
 from spirula.ops.cpu import runtime
+from spirula.ops.cpu.activations import absolute, tanh
 from spirula.ops.cpu.jit import Array, inline, kernel, routine
 from spirula.ops.cpu.runtime import array
-from spirula.ops.cpu.simd import WIDE, Vector, absolute, load, splat, store
+from spirula.ops.cpu.simd import WIDE, Vector, load, splat, store
 from spirula.ops.cpu.sliding import accumulate, clear, dot
-from spirula.ops.reference import BUDGET_FLOOR, BUDGET_SHIFT, BUDGET_SLOPE, REFLECTIONS, TAIL_FLOOR
+from spirula.ops.reference.filters import (
+    BUDGET_FLOOR,
+    BUDGET_SHIFT,
+    BUDGET_SLOPE,
+    REFLECTIONS,
+    TAIL_FLOOR,
+)
 
 _SHRINK, _TOTAL, _SHARE, _TAIL_SIZE, _TAIL_GAIN, _HEAD_PULL, _TAIL_PULL = range(
     7
 )  # rows of `facts`
-
-
-@inline
-def _tanh(x: Vector) -> Vector:
-    """A Padé approximant at x / 64, doubled six times: exact to rounding for |x| up to 12."""
-    x = x * (1 / 64)
-    square = x * x
-    top = x * ((square * (1 / 945) + 1 / 9) * square + 1.0)
-    bottom = (square * (1 / 63) + 4 / 9) * square + 1.0
-    for _ in range(6):
-        top, bottom = top * bottom * 2.0, top * top + bottom * bottom
-    return top / bottom
 
 
 @routine
@@ -84,7 +79,7 @@ def _prepare(w: Array, facts: Array, k: Array, head: Array, tail: Array) -> None
     shrink, one = load(facts, _SHRINK * WIDE), splat(w, 1)
     store(head, 0, one)
     for order in range(len(k)):
-        reflection = _tanh(load(w, order * WIDE) * shrink)
+        reflection = tanh(w, load(w, order * WIDE) * shrink)
         _reflect(head[1:], order, reflection, one)
         store(head, (1 + order) * WIDE, reflection)
         store(k, order * WIDE, reflection)

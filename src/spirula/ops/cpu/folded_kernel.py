@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from spirula.ops.cpu import runtime
+from spirula.ops.cpu.activations import minimum
 from spirula.ops.cpu.denominator import schur_cohn
 from spirula.ops.cpu.fft import conjugate, get, put, transform, untransform
 from spirula.ops.cpu.fft_plan import Plan, choose_shape, make_plan, radices
@@ -22,14 +23,13 @@ from spirula.ops.cpu.simd import (
     WIDE,
     Vector,
     load_some,
-    minimum,
     pair,
     parts,
     splat,
     store,
     store_some,
 )
-from spirula.ops.reference import POLE_ON_BIN
+from spirula.ops.reference.filters import POLE_ON_BIN
 
 _CYCLES_PER_TAP = 10
 _LOW_ORDER, _SHORTEST_PERIOD = 8, 1024

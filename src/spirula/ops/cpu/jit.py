@@ -36,3 +36,8 @@ def inline(function: Function) -> Function:
     """Compile a function into its callers, so that its vectors stay in registers."""
     options = {"no_cpython_wrapper": True, "forceinline": True}
     return cast(Function, numba.njit(**_OPTIONS, **options)(function))
+
+
+def view(function: Function) -> Function:
+    """Paste in a function that only makes views. A call cannot return them without a count."""
+    return cast(Function, numba.njit(inline="always")(function))

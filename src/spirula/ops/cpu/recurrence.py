@@ -14,8 +14,6 @@ from spirula.ops.cpu.segments import find_segments
 from spirula.ops.cpu.simd import WIDE, load, load_some, registers, splat, store, store_some
 from spirula.ops.cpu.sliding import BLOCK, accumulate, clear, dot, slide
 
-_LIVE_STEPS = 64  # how far a live history slides before it moves back
-
 
 @routine
 def _divide(w: Array, a: Array, order: int) -> None:
@@ -57,17 +55,6 @@ def _write(buffer: Array, x: Array, row: int, direction: int, channel: int) -> N
         store_some(x, at, channels - channel, load(buffer, t * WIDE))
 
 
-@routine
-def _filter(x: Array, y: Array, row: int, tile: int, filters: Array, w: Array, out: Array) -> None:
-    """Filter len(out) rows of one tile. w holds the past, and has room for that many more."""
-    order = len(w) - len(out)
-    _read(w[order:], x, row, 1, tile * WIDE)
-    _divide(w, filters[tile, 1], order)
-    clear(out)
-    accumulate(out, 1.0, filters[tile, 0], order, order + 1, w)
-    _write(out, y, row, 1, tile * WIDE)
-
-
 @inline
 def _begin(w: Array, state: Array, row: int, tile: int, is_reset: bool) -> None:
     if is_reset:
@@ -87,7 +74,12 @@ def _recur(
             first, length, is_reset = segments[index, 0], segments[index, 1], segments[index, 2]
             w, row = space[0, : order + length], first // time
             _begin(w[:order], state, row, tile, is_reset)
-            _filter(x, y, first, tile, filters, w, space[1, :length])
+            _read(w[order:], x, first, 1, tile * WIDE)
+            _divide(w, filters[tile, 1], order)
+            out = space[1, :length]
+            clear(out)
+            accumulate(out, 1.0, filters[tile, 0], order, order + 1, w)
+            _write(out, y, first, 1, tile * WIDE)
             if index + 1 == len(segments) or segments[index + 1, 0] // time != row:
                 _write(w[length:], final, row * order, 1, tile * WIDE)
 
@@ -123,28 +115,7 @@ def _recur_backward(
                 _write(dw[end:], dstate, (row + 1) * order - 1, -1, channel)
 
 
-@kernel
-def _advance(x: Array, y: Array, filters: Array, history: Array, at: int, out: Array) -> int:
-    """Filter x (batch, [time,] channels) on from history[:, :, at:], and return the new `at`."""
-    batch, tiles, room, _ = history.shape
-    time, order = x.size // (batch * x.shape[-1]), room - len(out)
-    position = at
-    for row in range(batch):
-        for tile in range(tiles):
-            w, position, done = history[row, tile], at, 0
-            while done < time:
-                if position == len(out):
-                    for j in range(order):
-                        store(w, j * WIDE, load(w, (position + j) * WIDE))
-                    position = 0
-                count = min(time - done, len(out) - position)
-                window = w[position : position + order + count]
-                _filter(x, y, row * time + done, tile, filters, window, out[:count])
-                position, done = position + count, done + count
-    return position
-
-
-def _pack(b: Tensor, a: Tensor, room: int) -> Array:
+def pack_filters(b: Tensor, a: Tensor, room: int) -> Array:
     """(tiles, 2, room, lanes): B and A by powers of 1/z, then zeros."""
     channels, order = a.shape
     tiles = -(-channels // WIDE)
@@ -174,7 +145,7 @@ def forward(
     time, order = x.shape[1], a.shape[1]
     y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     final = runtime.output(state.shape, state.dtype)
-    arrays = rows(x), rows(y), _pack(b, a, order + BLOCK), rows(state), rows(final)
+    arrays = rows(x), rows(y), pack_filters(b, a, order + BLOCK), rows(state), rows(final)
 
     def work(job: Job) -> None:
         (space,) = runtime.scratch(np.float64, (2, order + time, WIDE))
@@ -191,7 +162,7 @@ def backward(
     time, (channels, order) = x.shape[1], a.shape
     dx = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     dstate = runtime.output(state.shape, state.dtype, zeroed=True)
-    filters, jobs = _pack(b, a, 2 * order + BLOCK), _jobs(x, order, lengths, reset)
+    filters, jobs = pack_filters(b, a, 2 * order + BLOCK), _jobs(x, order, lengths, reset)
     shares = aligned((jobs[-1][0] + 1, len(filters), 2, order + 1, WIDE), np.float64, zeroed=True)
     signals, states = (rows(x), rows(dy), rows(dx)), (rows(state), rows(dfinal), rows(dstate))
 
@@ -203,24 +174,3 @@ def backward(
     runtime.run(work, jobs)
     db, da = shares.sum(0)[:, :, ::-1].transpose(1, 0, 3, 2).reshape(2, -1, order + 1)[:, :channels]
     return dx, torch.from_numpy(db.copy()), torch.from_numpy(da[:, 1:].copy()), dstate
-
-
-class LiveFilter:
-    """Fixed filters that keep their state in place, between calls and without gradients."""
-
-    def __init__(self, b: Tensor, a: Tensor, batch_size: int) -> None:
-        order = a.shape[1]
-        steps = max(_LIVE_STEPS, order // 4)
-        self._filters = _pack(b, a, order + BLOCK)
-        shape = batch_size, len(self._filters), order + steps, WIDE
-        self._history = aligned(shape, np.float64, zeroed=True)
-        self._out, self._at = aligned((steps, WIDE), np.float64), 0
-
-    def __call__(self, x: Array) -> Array:
-        """x is contiguous, (batch, [time,] channels), and float32 or float64."""
-        y = np.empty_like(x)
-        self._at = _advance(x, y, self._filters, self._history, self._at, self._out)
-        return y
-
-    def reset(self, rows: Array) -> None:
-        self._history[rows] = 0

@@ -206,23 +206,49 @@ def reverse(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def absolute(_: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        (value,) = arguments
-        is_negative = builder.fcmp_ordered("<", value, value.type(None))
-        return builder.select(is_negative, builder.fneg(value), value)
+def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """Lane by lane. NaN is not less than anything."""
 
-    return vector(vector), emit
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *arguments[:2]), *arguments[2:])
+
+    return left(left, right, then, otherwise), emit
 
 
 @intrinsic
-def minimum(_: Any, left: Any, right: Any) -> Any:
-    """Lane by lane. It is `right` where either is NaN."""
-
+def lane(_: Any, vector: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", *arguments), *arguments)
+        return builder.extract_element(*arguments)
 
-    return left(left, right), emit
+    return vector.dtype(vector, types.intp), emit
+
+
+@intrinsic
+def with_lane(_: Any, vector: Any, index: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.insert_element(arguments[0], arguments[2], arguments[1])
+
+    return vector(vector, types.intp, vector.dtype), emit
+
+
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
+    """Combines all lanes, and leaves the result in each."""
+
+    def reduce(_: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            (value,) = arguments
+            for power in range(vector.lanes.bit_length() - 1):
+                partners = [index ^ (1 << power) for index in range(vector.lanes)]
+                value = combine(builder, value, _shuffle(builder, value, value, partners))
+            return value
+
+        return vector(vector), emit
+
+    return intrinsic(reduce)
+
+
+total = _reduction(lambda builder, a, b: builder.fadd(a, b))
+largest = _reduction(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
 @intrinsic
@@ -247,11 +273,11 @@ def power_of_two(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def registers(_: Any, like: Any) -> Any:
-    """Eight unset values of the type of `like`. Loops of constant length keep them in registers."""
+    """32 unset values of the type of `like`. Loops of constant length keep them in registers."""
 
     def emit(context: Any, builder: Any, *_: Any) -> Any:
         element = context.get_value_type(like)
-        slots = cgutils.alloca_once(builder, ir.ArrayType(element, 8))
+        slots = cgutils.alloca_once(builder, ir.ArrayType(element, 32))
         return builder.bitcast(slots, element.as_pointer())
 
     return types.CPointer(like)(like), emit

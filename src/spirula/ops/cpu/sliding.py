@@ -3,24 +3,18 @@
 from spirula.ops.cpu.jit import Array, inline, routine
 from spirula.ops.cpu.simd import WIDE, Vector, load, registers, splat, store
 
-BLOCK = 8  # outputs made for each two loads
+BLOCK = 8  # outputs made at once
 
 
 @inline
 def slide(u: Array, last: int, count: int, v: Array, at: int, sums: Vector) -> None:
     """sums[i] = sum over j < count of u[last - j] * v[at + i + j], for a block of i."""
-    window = registers(splat(u, 0))
     for i in range(BLOCK):
         sums[i] = splat(u, 0)
-    for i in range(1, BLOCK):
-        window[i] = load(v, (at + i - 1) * WIDE)
     for j in range(count):
-        for i in range(BLOCK - 1):
-            window[i] = window[i + 1]
-        window[BLOCK - 1] = load(v, (at + j + BLOCK - 1) * WIDE)
         factor = load(u, (last - j) * WIDE)
         for i in range(BLOCK):
-            sums[i] = sums[i] + factor * window[i]
+            sums[i] = sums[i] + factor * load(v, (at + i + j) * WIDE)
 
 
 @inline

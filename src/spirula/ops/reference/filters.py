@@ -1,34 +1,17 @@
-"""What each op means, in plain torch. This runs on any device and under any transform.
-
-A denominator `a` (count, order) leaves out its leading 1. `lengths` is (batch,) or None, and
-`reset` is a boolean (batch, time) or None. Outputs are zero in the padding.
-"""
+"""Rational filters. A denominator `a` (count, order) leaves out its leading 1."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from spirula.ops.precision import widen
+from spirula.ops.reference.masks import clear_padding, last_true
 
 # The learned budget is ceiling * sigmoid(SLOPE * logit + SHIFT), kept away from zero.
 BUDGET_SLOPE, BUDGET_SHIFT, BUDGET_FLOOR = 4.0, -1.6, -30.0
 REFLECTIONS = 64  # later coefficients enter in one step, so that the cost is linear in the order
 TAIL_FLOOR = 1e-8  # below this, tanh(x) / x is 1
 POLE_ON_BIN = 1e-13  # |A| below this share of its RMS value is rounding error
-
-
-def clear_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """x (batch, time, ...) with zeros from each row's length on."""
-    if lengths is None:
-        return x
-    padding = torch.arange(x.shape[1], device=x.device) >= lengths[:, None]
-    return x.masked_fill(padding[(..., *(None,) * (x.dim() - 2))], 0)
-
-
-def last_true(flags: Tensor) -> Tensor:
-    """For each step of flags (batch, time, ...), the latest step so far that is set, or -1."""
-    steps = torch.arange(flags.shape[1], device=flags.device)
-    return torch.where(flags, steps[(..., *(None,) * (flags.dim() - 2))], -1).cummax(1).values
 
 
 def shrink_into(raw: Tensor, budget: Tensor) -> Tensor:
@@ -131,11 +114,6 @@ def _causal(x: Tensor, taps: Tensor, reset: Tensor | None) -> Tensor:
         echo = _circular((blocks * joined)[:, :, :half], taps[:, : 2 * half], 2 * half) * joined
         y = y + F.pad(echo[:, :, half:], (0, 0, half, 0)).flatten(1, 2)
     return y[:, :time]
-
-
-def gated_sum(x: Tensor, both: Tensor, bias: Tensor) -> Tensor:
-    """x (..., channels) plus the GLU of both (..., 2 * channels) and its bias."""
-    return x + F.glu(both + bias)
 
 
 def recur(

@@ -1,0 +1,114 @@
+"""SNAIL's causal attention (Mishra et al., 2018)."""
+
+import math
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spirula import ops
+from spirula.errors import SpirulaError, check_count
+from spirula.layers.base import Layer, check_state
+from spirula.layers.convolution import reference_weights
+from spirula.layers.state import State
+
+
+class AttentionBlock(Layer):
+    """Appends `v_size` channels to its input: what each step reads from itself and its past.
+
+    Args:
+        input_dims: input channels.
+        k_size, v_size: the sizes of keys and of values, which the heads divide among them.
+        heads: independent attentions.
+        window: how many steps are visible, the current one included. It bounds the state, which
+            otherwise grows with every step since the last reset.
+    """
+
+    in_channels: int
+    out_channels: int
+
+    def __init__(
+        self,
+        input_dims: int,
+        k_size: int,
+        v_size: int,
+        *,
+        heads: int = 1,
+        window: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.input_dims = self.in_channels = check_count("input_dims", input_dims)
+        self.k_size, self.v_size = check_count("k_size", k_size), check_count("v_size", v_size)
+        self.heads = check_count("heads", heads)
+        if k_size % heads or v_size % heads:
+            raise SpirulaError(f"heads must divide k_size and v_size, but {heads} does not.")
+        self.window = None if window is None else check_count("window", window)
+        self.out_channels = self.in_channels + self.v_size
+        self.project = nn.Linear(input_dims, 2 * k_size + v_size)  # queries, keys, values
+
+    @classmethod
+    def from_reference(cls, state_dict: Mapping[str, Tensor]) -> Self:
+        """A block with the outputs of the published one, whose input is the transpose of ours."""
+        parts = [reference_weights(state_dict, f"{n}_layer.") for n in ("query", "key", "value")]
+        weight, bias = map(torch.cat, zip(*parts, strict=True))
+        layer = cls(weight.shape[1], len(parts[1][1]), len(parts[2][1])).to(weight)
+        layer.project.load_state_dict({"weight": weight, "bias": bias})
+        return layer
+
+    @property
+    def receptive_field(self) -> float:
+        return self.window or math.inf
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.input_dims}, {self.k_size}, {self.v_size}"
+        return f"{sizes}, heads={self.heads}, window={self.window}"
+
+    def _project(self, x: Tensor) -> Tensor:
+        return ops.linear(ops.working(x), self.project.weight, self.project.bias)
+
+    def _read(self, x: Tensor, qkv: Tensor, seen: Tensor, lengths: Tensor | None) -> Tensor:
+        """x is the last steps of qkv, and each sees the `seen` (batch, time) steps up to it."""
+        if self.window is not None:
+            seen = seen.clamp(max=self.window)
+        ends = torch.arange(qkv.shape[1] - x.shape[1] + 1, qkv.shape[1] + 1, device=x.device)
+        read = ops.attend(qkv, ends - seen, self.heads, self.k_size)
+        return torch.cat([x, ops.clear_padding(ops.cast(read, x.dtype), lengths)], dim=2)
+
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        x = ops.clear_padding(x, lengths)
+        seen = ops.ages(x.new_zeros(x.shape[0], dtype=torch.int64), x.shape[1], None, reset)
+        return self._read(x, self._project(x), seen[:, 1:], lengths)
+
+    def _init_state(self, batch_size: int) -> State:
+        """Keys and values, the latest last, and how many of them are real."""
+        weight, size = self.project.weight, (self.window or 1) - 1
+        shape = batch_size, size, self.k_size + self.v_size
+        memory = weight.new_zeros(shape, dtype=ops.working_dtype(weight.dtype))
+        return memory, weight.new_zeros(batch_size, dtype=torch.int64)
+
+    def _unpack(self, x: Tensor, state: State) -> tuple[Tensor, Tensor]:
+        size = None if self.window is None else self.window - 1
+        check_state(state, (x.shape[0], size, self.k_size + self.v_size), (x.shape[0],))
+        return F.pad(state[0], (self.k_size, 0)), state[1].clamp(0, state[0].shape[1])
+
+    def _chunk(
+        self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]:
+        (past, count), x = self._unpack(x, state), ops.clear_padding(x, lengths)
+        qkv = torch.cat([past, self._project(x)], dim=1)
+        y = self._read(x, qkv, ops.ages(count, x.shape[1], None, reset)[:, 1:], lengths)
+        count, size = ops.ages(count, x.shape[1], lengths, reset)[:, -1], past.shape[1]
+        kept = qkv[..., self.k_size :]
+        if self.window is None:
+            # A compiled graph cannot know how much resets have freed.
+            size = int(count.max()) if ops.has_values(count) and len(count) else qkv.shape[1]
+            kept = F.pad(kept, (0, 0, size - past.shape[1], 0))
+        return y, (ops.recent(kept, size, lengths, count), count.clamp(max=size))
+
+    def _branch(self, x: Tensor, state: State) -> Tensor:
+        (past, count), qkv = self._unpack(x, state), self._project(x)
+        first = past.shape[1] - count
+        read = ops.attend_apart(past.to(qkv.dtype), qkv, first, self.heads, self.k_size)
+        return torch.cat([x, ops.cast(read, x.dtype)], dim=2)

@@ -1,0 +1,235 @@
+"""SNAIL's temporal convolutions (Mishra et al., 2018)."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spirula import ops
+from spirula.errors import SpirulaError, check_count
+from spirula.layers.base import Composite, Layer, check_state
+from spirula.layers.state import State
+
+
+class CausalConv1d(Layer):
+    """A convolution whose taps read steps t - (kernel_size - 1) * dilation, ..., t.
+
+    Its weight is (out_channels, in_channels, kernel_size), as in `torch.nn.Conv1d`.
+    """
+
+    in_channels: int
+    out_channels: int
+
+    def __init__(
+        self, in_channels: int, out_channels: int, dilation: int = 1, *, kernel_size: int = 2
+    ) -> None:
+        super().__init__()
+        self.in_channels = check_count("in_channels", in_channels)
+        self.out_channels = check_count("out_channels", out_channels)
+        self.dilation = check_count("dilation", dilation)
+        self.kernel_size = check_count("kernel_size", kernel_size)
+        self.reach = (self.kernel_size - 1) * self.dilation
+        self.weight = _uniform(in_channels * kernel_size, out_channels, in_channels, kernel_size)
+        self.bias = _uniform(in_channels * kernel_size, out_channels)
+
+    @classmethod
+    def from_reference(cls, state_dict: Mapping[str, Tensor], dilation: int = 1) -> Self:
+        weight, bias = reference_weights(state_dict, "causal_conv.")
+        layer = cls(weight.shape[1], len(weight), dilation, kernel_size=weight.shape[2]).to(weight)
+        layer.load_state_dict({"weight": weight, "bias": bias})
+        return layer
+
+    @property
+    def receptive_field(self) -> float:
+        return self.reach + 1
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, {self.dilation}, kernel_size={self.kernel_size}"
+
+    def _mix(self, taps: Sequence[Tensor]) -> Tensor:
+        y = ops.linear(torch.cat(list(taps), dim=2), self.weight.mT.flatten(1), self.bias)
+        return ops.cast(y, taps[0].dtype)
+
+    def _taps(self, x: Tensor, age: Tensor | None) -> list[Tensor]:
+        return [*(ops.delayed(x, lag, age) for lag in range(self.reach, 0, -self.dilation)), x]
+
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        taps = self._taps(ops.clear_padding(x, lengths), steps_since_rest(reset))
+        return ops.clear_padding(self._mix(taps), lengths)
+
+    def _init_state(self, batch_size: int) -> State:
+        return (_history(self.weight, batch_size, self.reach, self.in_channels),)
+
+    def _chunk(
+        self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]:
+        check_state(state, (x.shape[0], self.reach, self.in_channels))
+        joined, age, history = _join(state[0], ops.clear_padding(x, lengths), lengths, reset)
+        taps = [ops.cast(tap[:, self.reach :], x.dtype) for tap in self._taps(joined, age)]
+        return ops.clear_padding(self._mix(taps), lengths), (history,)
+
+    def _branch(self, x: Tensor, state: State) -> Tensor:
+        check_state(state, (x.shape[0], self.reach, self.in_channels))
+        past = state[0].to(x.dtype)[:, :: self.dilation, None].unbind(1)
+        return self._mix([*(tap.expand_as(x) for tap in past), x])
+
+
+class DenseBlock(Layer):
+    """Appends `filters` channels to its input: tanh(conv(x)) * sigmoid(conv(x)), over two taps.
+
+    Its weight is (4 * filters, in_channels): the past tap first, and in each tap the tanh's
+    filters first. Its state is what past inputs will add, which is smaller than those inputs.
+    """
+
+    in_channels: int
+    out_channels: int
+
+    def __init__(self, in_channels: int, filters: int, dilation: int = 1) -> None:
+        super().__init__()
+        self.in_channels = check_count("in_channels", in_channels)
+        self.filters = check_count("filters", filters)
+        self.dilation = check_count("dilation", dilation)
+        self.out_channels = self.in_channels + self.filters
+        self.weight = _uniform(2 * in_channels, 4 * filters, in_channels)
+        self.bias = _uniform(2 * in_channels, 2 * filters)
+
+    @classmethod
+    def from_reference(cls, state_dict: Mapping[str, Tensor], dilation: int = 1) -> Self:
+        weights = _dense_weights(state_dict, "")
+        rows, channels = weights["weight"].shape
+        layer = cls(channels, rows // 4, dilation).to(weights["weight"])
+        layer.load_state_dict(weights)
+        return layer
+
+    @property
+    def receptive_field(self) -> float:
+        return self.dilation + 1
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.filters}, {self.dilation}"
+
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        return _run_stack([self], x, lengths, reset)
+
+    def _init_state(self, batch_size: int) -> State:
+        return (_history(self.weight, batch_size, self.dilation, 2 * self.filters),)
+
+    def _chunk(
+        self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]:
+        check_state(state, (x.shape[0], self.dilation, 2 * self.filters))
+        x = ops.clear_padding(x, lengths)
+        past, present = ops.linear(ops.working(x), self.weight).chunk(2, dim=2)
+        joined, age, history = _join(state[0], past, lengths, reset)
+        pre = present + self.bias + ops.delayed(joined, self.dilation, age)[:, self.dilation :]
+        return ops.clear_padding(self._append(x, pre), lengths), (history,)
+
+    def _branch(self, x: Tensor, state: State) -> Tensor:
+        check_state(state, (x.shape[0], self.dilation, 2 * self.filters))
+        present = ops.linear(ops.working(x), self.weight[2 * self.filters :], self.bias)
+        return self._append(x, present + state[0][:, :1])
+
+    def _append(self, x: Tensor, pre: Tensor) -> Tensor:
+        return torch.cat([x, ops.cast(ops.gate(pre), x.dtype)], dim=2)
+
+
+class TCBlock(Composite):
+    """Dense blocks with dilations 1, 2, 4, ..., as many as it takes to see `seq_len` steps."""
+
+    in_channels: int
+    out_channels: int
+
+    def __init__(self, in_channels: int, seq_len: int, filters: int) -> None:
+        super().__init__()
+        self.in_channels = check_count("in_channels", in_channels)
+        self.seq_len, self.filters = (
+            check_count("seq_len", seq_len),
+            check_count("filters", filters),
+        )
+        layers = range((self.seq_len - 1).bit_length())
+        self.blocks = nn.ModuleList(
+            DenseBlock(in_channels + i * filters, filters, 2**i) for i in layers
+        )
+        self.out_channels = self.in_channels + len(layers) * self.filters
+
+    @classmethod
+    def from_reference(cls, state_dict: Mapping[str, Tensor]) -> Self:
+        """A block with the outputs of the published one, whose input is the transpose of ours."""
+        count = max(1, len(state_dict) // 4)
+        blocks = [_dense_weights(state_dict, f"blocks.{index}.") for index in range(count)]
+        rows, channels = blocks[0]["weight"].shape
+        layer = cls(channels, 2**count, rows // 4).to(blocks[0]["weight"])
+        for block, weights in zip(layer.parts(), blocks, strict=True):
+            block.load_state_dict(weights)
+        return layer
+
+    def parts(self) -> list[Layer]:
+        return list(self.dense_blocks())
+
+    def dense_blocks(self) -> list[DenseBlock]:
+        return [block for block in self.blocks if isinstance(block, DenseBlock)]
+
+    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+        for block in self.parts():
+            x = through(block, x)
+        return x
+
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        return _run_stack(self.dense_blocks(), x, lengths, reset)
+
+
+def steps_since_rest(reset: Tensor | None) -> Tensor | None:
+    """(batch, time): how many earlier steps each step can see."""
+    if reset is None:
+        return None
+    start = reset.new_zeros(reset.shape[0], dtype=torch.int64)
+    return ops.ages(start, reset.shape[1], None, reset)[:, 1:] - 1
+
+
+def reference_weights(state_dict: Mapping[str, Tensor], prefix: str) -> tuple[Tensor, Tensor]:
+    for key in (prefix + "weight", prefix + "bias"):
+        if key not in state_dict:
+            raise SpirulaError(f"These are not the published block's weights: {key!r} is missing.")
+    return state_dict[prefix + "weight"].detach(), state_dict[prefix + "bias"].detach()
+
+
+def _dense_weights(state_dict: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    pairs = (reference_weights(state_dict, f"{prefix}causal_conv{n}.causal_conv.") for n in (1, 2))
+    weight, bias = map(torch.cat, zip(*pairs, strict=True))
+    return {"weight": weight.permute(2, 0, 1).flatten(0, 1), "bias": bias}
+
+
+def _uniform(fan_in: int, *shape: int) -> nn.Parameter:
+    """As `torch.nn.Conv1d` starts."""
+    return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))
+
+
+def _history(weight: Tensor, *shape: int) -> Tensor:
+    return weight.new_zeros(shape, dtype=ops.working_dtype(weight.dtype))
+
+
+def _join(
+    history: Tensor, x: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """A history followed by x, how far back each of those steps can see, and the next history."""
+    size, joined = history.shape[1], torch.cat([history, x], dim=1)
+    if reset is None:
+        return joined, None, ops.recent(joined, size, lengths)
+    ages = ops.ages(
+        reset.new_full(reset.shape[:1], size, dtype=torch.int64), x.shape[1], lengths, reset
+    )
+    return joined, F.pad(ages[:, 1:] - 1, (size, 0)), ops.recent(joined, size, lengths, ages[:, -1])
+
+
+def _run_stack(
+    blocks: Sequence[DenseBlock], x: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> Tensor:
+    x = ops.clear_padding(x, lengths)
+    if not blocks:
+        return x
+    weights = torch.cat([block.weight.flatten() for block in blocks])
+    biases = torch.stack([block.bias for block in blocks])
+    y = ops.dense_stack(x, weights, biases, blocks[0].dilation, steps_since_rest(reset))
+    return ops.clear_padding(y, lengths)

@@ -1,0 +1,88 @@
+"""An embedding, and a SNAIL that reads labelled examples and then answers queries."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spirula.errors import SpirulaError, check_count
+from spirula.layers import AttentionBlock, State
+from spirula.models.snail import SNAIL
+
+_SHARPNESS = 12.0, 24.0, 6.0  # each attention block starts by scaling cosines by one of these
+_CONFIDENCE = 10.0
+
+
+class FewShotModel(nn.Module):
+    """SNAIL's input is an example's vector and then its label, one-hot, or zeros for a query.
+
+    `example_shape` is (channels, size, size) for images and (features,) for ready-made vectors.
+    """
+
+    def __init__(self, embedding: nn.Module, snail: SNAIL, example_shape: Sequence[int]) -> None:
+        super().__init__()
+        self.embedding, self.snail, self.example_shape = embedding, snail, tuple(example_shape)
+        self.ways = snail.out_channels
+        self.features = check_count("the embedding's size", snail.in_channels - self.ways)
+
+    def embed(self, examples: Tensor) -> Tensor:
+        """(count, features) with an RMS of 1. Images are bytes, or floats from 0 to 1."""
+        if tuple(examples.shape[1:]) != self.example_shape:
+            raise SpirulaError(
+                f"This model takes examples of shape {self.example_shape}, "
+                f"not {tuple(examples.shape[1:])}."
+            )
+        weight = next(self.snail.parameters())
+        examples = (
+            examples.to(weight) / 255 if examples.dtype == torch.uint8 else examples.to(weight)
+        )
+        return F.normalize(self.embedding(examples).to(weight), dim=1) * self.features**0.5
+
+    def tokens(self, vectors: Tensor, labels: Tensor | None = None) -> Tensor:
+        """SNAIL's input for vectors (..., features). Without labels (...), they are queries."""
+        if labels is None:
+            return F.pad(vectors, (0, self.ways))
+        return torch.cat([vectors, F.one_hot(labels, self.ways).to(vectors)], dim=-1)
+
+    def remember(
+        self,
+        vectors: Tensor,
+        labels: Tensor,
+        state: State | None = None,
+        lengths: Tensor | None = None,
+    ) -> State:
+        """The state after reading examples (episodes, count, features) with their labels."""
+        state = self.snail.init_state(len(vectors)) if state is None else state
+        return self.snail.chunk(self.tokens(vectors, labels), state, lengths)[1]
+
+    def answer(self, vectors: Tensor, state: State) -> Tensor:
+        """Logits (episodes, queries, ways). Each query sees the examples and itself, and no other."""
+        return self.snail.branch(self.tokens(vectors), state)
+
+    @torch.no_grad()
+    def start_as_matcher(self) -> None:
+        """Set SNAIL's weights so that it attends to like examples and reports their labels.
+
+        From random weights, training spends most of its time discovering this.
+        """
+        *blocks, output = self.snail.network
+        if any(isinstance(block, nn.Linear) for block in blocks):
+            return  # the examples do not reach the attention blocks as they are
+        assert isinstance(output, nn.Linear)
+        matchers = [b for b in blocks if isinstance(b, AttentionBlock) and b.v_size >= self.ways]
+        matchers = [block for block in matchers if block.heads == 1 and block.k_size > 1]
+        output.weight.mul_(0 if matchers else 1)
+        output.bias.zero_()
+        labels = slice(self.features, self.features + self.ways)
+        for block, sharpness in zip(matchers, _SHARPNESS, strict=False):
+            keys, size = block.k_size, min(self.features, block.k_size - 1)
+            query, key, value = block.project.weight.split([keys, keys, block.v_size])
+            gain = sharpness * keys**0.5
+            for part in (query, key):
+                part.zero_()[:size, :size] = torch.eye(size) * (gain / size) ** 0.5
+            # A bonus for having a label keeps a query from attending to itself.
+            block.project.bias.zero_()[keys - 1] = key[-1, labels] = (1.5 * gain) ** 0.5
+            value[: self.ways].zero_()[:, labels] = torch.eye(self.ways)
+            read = slice(block.in_channels, block.in_channels + self.ways)
+            output.weight[:, read] = torch.eye(self.ways) * _CONFIDENCE / len(matchers)

@@ -1,0 +1,110 @@
+"""SNAIL: temporal blocks and attention, each appending to what came before."""
+
+import re
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from spirula import ops
+from spirula.errors import SpirulaError, check_choice, check_count
+from spirula.layers import RTF, AttentionBlock, Composite, Layer, Sequential, TCBlock
+
+Temporal = Literal["tc", "rtf"]
+
+FEW_SHOT = "attention(64, 32) tc(128) attention(256, 128) tc(128) attention(512, 256)"
+_SIZES = {"attention": (2, 3), "tc": (1,), "linear": (1,)}  # how many each block takes
+
+
+class FilterBlock(Composite):
+    """A dense block with RTF filters for its convolution: any reach, in a state of fixed size."""
+
+    in_channels: int
+    out_channels: int
+
+    def __init__(self, in_channels: int, filters: int, state_size: int, trunc_len: int) -> None:
+        super().__init__()
+        self.in_channels, self.filters = in_channels, check_count("filters", filters)
+        self.state_size, self.trunc_len = state_size, trunc_len
+        self.out_channels = in_channels + filters
+        self.project = nn.Linear(in_channels, 2 * filters)
+        self.rtf = RTF(2 * filters, state_size, trunc_len)
+
+    def parts(self) -> list[Layer]:
+        return [self.rtf]
+
+    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+        filtered = through(self.rtf, ops.linear(x, self.project.weight, self.project.bias))
+        return torch.cat([x, ops.cast(ops.gate(filtered), x.dtype)], dim=2)
+
+
+class SNAIL(Composite):
+    """A stack from a description such as "attention(64, 32) tc(128)", then a linear output.
+
+    Args:
+        stack: blocks among attention(keys, values[, heads]), tc(filters) and linear(width).
+        seq_len: how many steps the temporal blocks are made to see. Inputs may be longer.
+        temporal: what each tc() is: a TC block, or two dense blocks of RTF filters.
+        window: the steps that attention sees. With "rtf" and a window, the state has a fixed size.
+        state_size: the order of the RTF filters.
+    """
+
+    in_channels: int
+    out_channels: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        seq_len: int,
+        stack: str = FEW_SHOT,
+        *,
+        temporal: Temporal = "tc",
+        window: int | None = None,
+        state_size: int = 8,
+    ) -> None:
+        super().__init__()
+        check_choice("temporal", temporal, ("tc", "rtf"))
+        self.in_channels = width = check_count("in_channels", in_channels)
+        self.out_channels = check_count("out_channels", out_channels)
+        self.seq_len, self.stack = check_count("seq_len", seq_len), stack
+        self.temporal, self.window = temporal, window
+        self.state_size = check_count("state_size", state_size)
+        modules: list[nn.Module] = []
+        for kind, (size, *more) in parse_stack(stack):
+            if kind == "linear":
+                modules.append(nn.Linear(width, size))
+            elif kind == "attention":
+                heads = more[1] if len(more) > 1 else 1
+                modules.append(AttentionBlock(width, size, more[0], heads=heads, window=window))
+            elif temporal == "tc":
+                modules.append(TCBlock(width, seq_len, size))
+            else:
+                period = max(seq_len, 2 * state_size)
+                modules += [FilterBlock(w, size, state_size, period) for w in (width, width + size)]
+            width = getattr(modules[-1], "out_channels", size)
+        self.network = Sequential(*modules, nn.Linear(width, out_channels))
+
+    def parts(self) -> list[Layer]:
+        return [self.network]
+
+    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+        return through(self.network, x)
+
+
+def parse_stack(stack: str) -> list[tuple[str, list[int]]]:
+    """Each block's kind and sizes."""
+    blocks = []
+    for text in re.findall(r"[^\s,][^)]*\)?", stack):
+        match = re.fullmatch(
+            r"([a-z]+)\s*\((\s*[0-9]{1,9}\s*(?:,\s*[0-9]{1,9}\s*)*)\)", text.lower()
+        )
+        sizes = [int(size) for size in match[2].split(",")] if match else []
+        if not match or len(sizes) not in _SIZES.get(match[1], ()) or 0 in sizes:
+            raise SpirulaError(
+                f"stack has {text!r}, which is not attention(keys, values[, heads]), tc(filters) "
+                "or linear(width) with sizes above 0."
+            )
+        blocks.append((match[1], sizes))
+    return blocks

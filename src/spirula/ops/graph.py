@@ -1,0 +1,76 @@
+"""A frozen model as a list of simple steps on (batch, time, width) values.
+
+`cpu/program.py` runs a graph in one compiled call, and `onnx.py` writes it for other runtimes.
+"""
+
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Constant = NDArray[np.float64]
+
+
+class Op(IntEnum):
+    INPUT = auto()  # constants: scale, then shift, applied in float64
+    OUTPUT = auto()  # the same
+    SLICE = auto()  # sizes: the first channel
+    CONCAT = auto()
+    ADD = auto()
+    MULTIPLY = auto()
+    SIGMOID = auto()
+    TANH = auto()
+    RELU = auto()
+    GELU = auto()
+    LINEAR = auto()  # constants: weight (out, in), bias
+    NORM = auto()  # constants: weight, bias, [epsilon]; sizes: whether to subtract the mean
+    DELAY = auto()  # sizes: steps
+    FILTER = auto()  # constants: b and a, each (channels, order + 1)
+    ATTEND = auto()  # of queries, keys and values; sizes: heads, key size, window or 0
+
+
+@dataclass(eq=False)
+class Node:
+    op: Op
+    width: int
+    inputs: tuple["Node", ...] = ()
+    constants: tuple[Constant, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+
+@dataclass
+class Graph:
+    """Its nodes run in order, from an INPUT to an OUTPUT."""
+
+    nodes: list[Node] = field(default_factory=list)
+
+    def add(
+        self,
+        op: Op,
+        *inputs: Node,
+        width: int | None = None,
+        constants: tuple[Tensor, ...] = (),
+        sizes: tuple[int, ...] = (),
+    ) -> Node:
+        """`width` defaults to that of the first input."""
+        values = tuple(value.detach().cpu().double().numpy().copy() for value in constants)
+        self.nodes.append(Node(op, width or inputs[0].width, inputs, values, sizes))
+        return self.nodes[-1]
+
+    def linear(self, x: Node, weight: Tensor, bias: Tensor | None) -> Node:
+        bias = weight.new_zeros(len(weight)) if bias is None else bias
+        return self.add(Op.LINEAR, x, width=len(weight), constants=(weight, bias))
+
+    def halves(self, x: Node) -> tuple[Node, Node]:
+        half = x.width // 2
+        return self.add(Op.SLICE, x, width=half, sizes=(0,)), self.add(
+            Op.SLICE, x, width=half, sizes=(half,)
+        )
+
+    def concat(self, left: Node, right: Node) -> Node:
+        return self.add(Op.CONCAT, left, right, width=left.width + right.width)
+
+    def gate(self, value: Node, opening: Node) -> Node:
+        return self.add(Op.MULTIPLY, value, self.add(Op.SIGMOID, opening))

@@ -1,0 +1,39 @@
+"""The ops of SNAIL's blocks. `reference/snail.py` defines them."""
+
+from torch import Tensor
+
+from spirula.ops.cpu import attention, dense
+from spirula.ops.dispatch import tuned
+from spirula.ops.precision import cast, working
+from spirula.ops.reference import snail as reference
+
+_dense_stack = tuned(
+    reference.dense_stack,
+    dense.forward,
+    dense.backward,
+    differentiable=3,
+    outputs_like=dense.outputs_like,
+    keeps=True,
+)
+_attend = tuned(
+    reference.attend,
+    attention.forward,
+    attention.backward,
+    differentiable=1,
+    outputs_like=lambda qkv, first, _, keys: qkv.new_empty((*first.shape, qkv.shape[2] - 2 * keys)),
+)
+
+
+def dense_stack(
+    x: Tensor, weights: Tensor, biases: Tensor, dilation: int, age: Tensor | None = None
+) -> Tensor:
+    """x (batch, time, channels) with the outputs of its dense blocks appended."""
+    signal, op = working(x), _dense_stack if x.numel() else reference.dense_stack
+    weights, biases = cast(weights, signal.dtype), cast(biases, signal.dtype)
+    return cast(op(signal, weights, biases, dilation, age), x.dtype)
+
+
+def attend(qkv: Tensor, first: Tensor, heads: int, key_size: int) -> Tensor:
+    """(batch, queries, values): what the last steps of qkv read, each from step `first` on."""
+    op = _attend if first.numel() else reference.attend
+    return cast(op(working(qkv), first, heads, key_size), qkv.dtype)

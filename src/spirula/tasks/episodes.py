@@ -1,0 +1,62 @@
+"""Few-shot episodes: which examples they hold, and how images are varied for training."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+
+POSES = 8  # four quarter turns, mirrored or not
+_TILT, _STRETCH, _SHIFT = 0.15, 0.15, 0.15  # the largest; a shift of 1 is half the image
+
+
+class Episodes(NamedTuple):
+    """Indices of examples, each (episodes, count), and their labels."""
+
+    support: Indices
+    labels: Indices
+    queries: Indices
+    answers: Indices
+
+
+def pick_examples(
+    random: np.random.Generator, counts: Indices, classes: Indices, size: int
+) -> Indices:
+    """(*classes.shape, size): different examples of each class, where examples are in class order."""
+    picks = np.zeros((*classes.shape, size), np.int64)
+    # Floyd's sampling, whose cost does not grow with the size of a class.
+    for slot in range(size):
+        top = counts[classes] - size + slot
+        pick = random.integers(top + 1)
+        picks[..., slot] = np.where((picks[..., :slot] == pick[..., None]).any(-1), top, pick)
+    starts: Indices = (np.cumsum(counts) - counts)[classes, None]
+    return starts + random.permuted(picks, axis=-1)
+
+
+def draw_episodes(
+    random: np.random.Generator, counts: Indices, episodes: int, ways: int, shots: int, queries: int
+) -> Episodes:
+    """Each has `shots` examples of `ways` classes in random order, and `queries` more of each."""
+    classes = np.stack([random.choice(len(counts), ways, replace=False) for _ in range(episodes)])
+    picks = pick_examples(random, counts, classes, shots + queries)
+    order = random.permuted(np.tile(np.arange(ways * shots), (episodes, 1)), axis=1)
+    support = np.take_along_axis(picks[..., :shots].reshape(episodes, -1), order, axis=1)
+    answers = np.tile(np.arange(ways * queries) // queries, (episodes, 1))
+    return Episodes(support, order // shots, picks[..., shots:].reshape(episodes, -1), answers)
+
+
+def distort(images: Tensor, poses: Tensor, strength: float) -> Tensor:
+    """Put each image (count, channels, size, size) in its pose, and warp it a little at random."""
+    noise = (torch.rand(len(images), 2, 3) * 2 - 1) * strength
+    warp = torch.eye(2, 3) + noise * torch.tensor(
+        [[_STRETCH, _TILT, _SHIFT], [_TILT, _STRETCH, _SHIFT]]
+    )
+    angle, mirror = poses % 4 * (math.pi / 2), 1 - 2 * (poses // 4)
+    pose = torch.stack([angle.cos() * mirror, -angle.sin(), angle.sin() * mirror, angle.cos()], 1)
+    grid = F.affine_grid((pose.view(-1, 2, 2) @ warp).to(images), list(images.shape), False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -1,0 +1,204 @@
+"""Training a few-shot model: first its embedding alone, then SNAIL on that embedding."""
+
+import dataclasses
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spirula.data.classes import Classes, read_classes
+from spirula.errors import SpirulaError
+from spirula.models import SNAIL, ConvEmbedding, FewShotModel, ResNetEmbedding, load
+from spirula.models.folder import open_as
+from spirula.tasks.episodes import POSES, Indices, distort, draw_episodes, pick_examples
+from spirula.tasks.few_shot import embed_all, score_episodes
+from spirula.tasks.options import FitFewShot
+from spirula.training.runner import check_options, mixed_precision, rise_and_fall, seeded, train
+from spirula.training.soap import SOAP
+
+_POOL_PIXELS = 512 * 28 * 28  # embedded in one step
+_SHARPNESS = 16.0  # of cosines, in the embedding's own loss
+_EPISODES, _QUERIES = 12, 3  # in a step, and for each class
+_MOST_STEPS, _EPOCHS = 20_000, 400
+
+
+def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> FewShotModel:
+    """Train a model, and return the best weights, which are also saved in `options.out`.
+
+    `embedding` replaces the built-in ones: any module from a batch of examples to (batch, features).
+    """
+    options = options.with_preset()
+    check_options(options)
+    with seeded(options.seed):
+        task = _FewShotTask(options, embedding)
+    train(task, options)
+    return open_as(FewShotModel, load(options.out, external=embedding))
+
+
+class _FewShotTask:
+    validations = 20
+
+    def __init__(self, options: FitFewShot, embedding: nn.Module | None) -> None:
+        self.options, shape = options, None
+        if embedding is None and options.embedding not in ("conv", "resnet"):
+            donor = open_as(FewShotModel, Path(str(options.embedding)))
+            embedding, shape = donor.embedding, donor.example_shape
+        self.training, self.held_out = _read(options, shape)
+        self.examples = torch.from_numpy(self.training.examples)
+        self.fingerprint = f"{zlib.crc32(np.ascontiguousarray(self.training.examples).data):08x}"
+        self.poses = POSES if self.examples.dim() == 4 and options.turns else 1
+        self.pool = max(16, min(512, _POOL_PIXELS // self.examples[0, 0].numel()))
+        self.model = _build(options, embedding, self.examples[:2])
+        is_trainable = any(weight.requires_grad for weight in self.model.embedding.parameters())
+        self.share = options.embedding_share * is_trainable
+        passes = _EPOCHS * len(self.examples) // self.pool
+        self.default_steps = min(_MOST_STEPS if self.share else 3000, 500 + passes)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        rate, decay = self.options.learning_rate, self.options.weight_decay
+        groups = [
+            {"params": self.model.embedding.parameters(), "weight_decay": decay},
+            {"params": self.model.snail.parameters(), "lr": self.options.snail_learning_rate},
+        ]
+        return SOAP(groups, rate)
+
+    def schedule(self, done: float) -> float:
+        if done < self.share:
+            return rise_and_fall(done / self.share)
+        return rise_and_fall((done - self.share) / (1 - self.share))
+
+    def loss(self, random: np.random.Generator, done: float) -> Tensor:
+        if done < self.share:
+            return _nearest_example_loss(self._embed_pool(random, self.pool // 4, 4))
+        self.model.embedding.eval()
+        with torch.no_grad():
+            pool = self._embed_pool(
+                random, 2 * self.options.ways + 8, self.options.shots + _QUERIES
+            )
+        return self._episode_loss(random, pool)
+
+    def _embed_pool(self, random: np.random.Generator, classes: int, size: int) -> Tensor:
+        """(classes, size, features), or fewer. An image in another pose is of another class."""
+        counts, choices = self.training.counts, len(self.training.counts) * self.poses
+        poses, chosen = np.divmod(random.choice(choices, min(classes, choices), False), len(counts))
+        picks = pick_examples(random, counts, chosen, min(size, counts[chosen].min()))
+        examples = self.examples[picks.ravel()].to(next(self.model.snail.parameters()).device)
+        if examples.dim() == 4:
+            each = torch.from_numpy(poses.repeat(picks.shape[1]))
+            examples = distort(examples / 255, each, self.options.distortion)
+        with mixed_precision(examples.device, self.options.precision):
+            return self.model.embed(examples).unflatten(0, picks.shape)
+
+    def _episode_loss(self, random: np.random.Generator, pool: Tensor) -> Tensor:
+        classes, size, features = pool.shape
+        most = self.options.ways
+        ways = most if random.random() < 0.7 else int(random.integers(2, most + 1))
+        shots = 1 if random.random() < 0.4 else int(random.integers(1, self.options.shots + 1))
+        counts: Indices = np.full(classes, size)
+        drawn = draw_episodes(random, counts, _EPISODES, ways, shots, min(_QUERIES, size - shots))
+        support, labels, queries, answers = (torch.from_numpy(x).to(pool.device) for x in drawn)
+
+        # Shuffled and flipped features keep every distance, and leave no class to memorise.
+        signs = torch.randn(features).sign().to(pool)
+        vectors = pool.flatten(0, 1)[:, torch.randperm(features)] * signs
+        # The embedding knows its training classes too well. Noise makes them as hard as new ones.
+        noise = torch.randn_like(vectors) * self.options.noise * random.random()
+        vectors = F.normalize(vectors + noise, dim=1) * features**0.5
+        # Some episodes stop early, so that classes have unequal counts.
+        lengths = torch.randint(ways * shots // 2, 3 * ways * shots, (_EPISODES,)).clamp(
+            1, ways * shots
+        )
+        read = (torch.arange(ways * shots) < lengths[:, None]).to(pool.device)
+        known = (F.one_hot(labels, most) * read[..., None]).any(1)
+
+        state = self.model.remember(vectors[support], labels, lengths=lengths)
+        logits = self.model.answer(vectors[queries], state).masked_fill(~known[:, None], -1e4)
+        answers = answers.masked_fill(~known.gather(1, answers), -100)
+        return F.cross_entropy(logits.flatten(0, 1), answers.flatten())
+
+    def validate(self) -> dict[str, float]:
+        vectors, counts = embed_all(self.model, self.held_out.examples), self.held_out.counts
+        ways = min(self.options.ways, len(counts))
+        errors = {
+            shots: 1
+            - score_episodes(
+                self.model, vectors, counts, 10_000 // (ways * shots), ways, shots
+            ).mean()
+            for shots in sorted({1, self.options.shots})
+        }
+        named = {f"{shots}-shot_error": float(error) for shots, error in errors.items()}
+        return {"validation_error": float(np.mean(list(errors.values()))), **named}
+
+
+def _nearest_example_loss(pool: Tensor) -> Tensor:
+    """Each column of pool (classes, size, features) is in turn a one-shot support for the others."""
+    classes, size, features = pool.shape
+    logits = torch.einsum("cif,djf->ijcd", pool, pool) * (_SHARPNESS / features)
+    pairs = logits[~torch.eye(size, dtype=torch.bool, device=pool.device)]
+    answers = torch.arange(classes, device=pool.device).repeat(len(pairs))
+    return F.cross_entropy(pairs.flatten(0, 1), answers)
+
+
+def _read(options: FitFewShot, shape: tuple[int, ...] | None) -> tuple[Classes, Classes]:
+    """Classes for training and, unless they are given, an eighth of them for validation."""
+    data, fewest = Path(options.data), options.shots + 1
+    size, channels = (shape[-1], shape[0]) if shape else (int(options.image_size or 0), None)
+    split = options.split and Path(options.split)
+    training = read_classes(
+        data, size=size, channels=channels, split=split, turns=False, fewest=fewest
+    )
+    needed = options.ways + 2 * (options.validation is None)
+    if len(training.names) < needed:
+        raise SpirulaError(
+            f"{data} has {len(training.names)} classes, and {options.ways} ways need {needed}"
+            f"{', two of them for validation' if options.validation is None else ''}."
+        )
+    if options.validation is None:
+        count = min(max(2, len(training.names) // 8), len(training.names) - options.ways)
+        held = np.random.default_rng(0).permutation(len(training.names)) < count
+        return _subset(training, ~held), _subset(training, held)
+
+    other = Path(options.validation)
+    source, split = (data, other) if other.suffix.lower() == ".txt" else (other, None)
+    channels = training.examples.shape[1]
+    held_out = read_classes(
+        source, size=size, channels=channels, split=split, turns=False, fewest=fewest
+    )
+    if len(held_out.names) < 2:
+        raise SpirulaError(f"{other} gives one class, and validation needs at least two.")
+    if split and (both := set(training.names) & set(held_out.names)):
+        raise SpirulaError(f"{min(both)!r} is a class for both training and validation.")
+    return training, held_out
+
+
+def _subset(classes: Classes, chosen: np.ndarray) -> Classes:
+    names = [name for name, is_chosen in zip(classes.names, chosen, strict=True) if is_chosen]
+    examples = classes.examples[chosen.repeat(classes.counts)]
+    return dataclasses.replace(
+        classes, names=names, examples=examples, counts=classes.counts[chosen]
+    )
+
+
+def _build(options: FitFewShot, embedding: nn.Module | None, sample: Tensor) -> FewShotModel:
+    channels, size = sample.shape[1], sample.shape[-1]
+    if embedding is None and sample.dim() == 2:
+        embedding = nn.Identity()
+    elif embedding is None:
+        is_small = options.embedding == "conv"
+        embedding = ConvEmbedding(channels, size) if is_small else ResNetEmbedding(channels)
+    with torch.no_grad():
+        vectors = embedding.cpu().eval()(sample.float())
+    if vectors.dim() != 2:
+        raise SpirulaError(
+            f"The embedding must return (batch, features), not {tuple(vectors.shape)}."
+        )
+    ways, features = options.ways, vectors.shape[1]
+    attention = f"attention({features + 16}, {max(32, ways)})"
+    stack = options.stack or f"{attention} tc(16) {attention} tc(16) {attention}"
+    snail = SNAIL(features + ways, ways, ways * options.shots + 1, stack, temporal=options.temporal)
+    model = FewShotModel(embedding, snail, sample.shape[1:])
+    model.start_as_matcher()
+    return model
