@@ -7,8 +7,7 @@ from typing import Literal
 
 import tyro
 
-from spirula.tasks.options import FitSignal
-from spirula.tasks.signal import evaluate_signal, fit_signal
+from spirula.tasks import FitSignal, evaluate_signal, fit_signal
 
 # The file, then (input, target, rows) for training and for each test.
 RECORDS = {

@@ -1,8 +1,11 @@
 """What many tests share."""
 
+import json
+
 import torch
 
 from spirula import RTF
+from spirula.cli import main
 
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-9}
 
@@ -39,3 +42,14 @@ def unstable_rtf(channels=5, order=4, trunc_len=80):
     layer.denominator.data[0, 0] = -2.0
     layer.denominator.data[1, :2] = torch.tensor([-1.2, 1.03])
     return layer
+
+
+def spirula(line):
+    """Run a command, and return its exit status."""
+    return main(line.split())
+
+
+def printed_json(capsys, line):
+    capsys.readouterr()
+    assert spirula(f"{line} --json") == 0
+    return json.loads(capsys.readouterr().out)

@@ -34,6 +34,9 @@ def test_imports_point_one_way(package):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("spirula"):
                 target = [*node.module.split("."), node.names[0].name][1]
+                if target not in LEVELS:  # the command line uses the public names
+                    assert package == "cli", path
+                    continue
                 assert LEVELS.index(target) <= LEVELS.index(package), path
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from spirula.models import SNAIL, FewShotModel, SignalModel, load, save
     from spirula.ops import backend
-    from spirula.stream import Stream
+    from spirula.stream import Stream, export_onnx
     from spirula.tasks.learner import Learner
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "TCBlock",
     "backend",
     "detach_state",
+    "export_onnx",
     "load",
     "reset_rows",
     "save",

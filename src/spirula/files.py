@@ -25,3 +25,11 @@ def atomic_path(path: Path, overwrite: bool = False) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def system_errors(verb: str, path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SpirulaError(f"Cannot {verb} {path}: {error.strerror or error}.") from error

@@ -1,8 +1,30 @@
+import copy
+import json
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 import torch
-from helpers import assert_near, trained, unstable_rtf
+from helpers import TOLERANCE, assert_near, trained, unstable_rtf
+from torch import nn
 
-from spirula import RTF, Stream
+from spirula import (
+    RTF,
+    SNAIL,
+    AttentionBlock,
+    CausalConv1d,
+    DenseBlock,
+    Sequential,
+    SignalModel,
+    SpirulaError,
+    Stream,
+    save,
+)
+from spirula.layers import Composite
+from spirula.models import Block
 
 
 @pytest.mark.parametrize("trunc_len", [6, 64, 66, 600, 5001])
@@ -30,3 +52,146 @@ def test_a_stream_is_a_frozen_copy_in_evaluation_mode():
     assert not first.requires_grad
     assert_near(first, expected, 1e-5)
     assert_near(second, expected, 1e-5)
+
+
+class Doubled(Composite):
+    """A composite that the stream has no graph for."""
+
+    in_channels = out_channels = 5
+
+    def __init__(self):
+        super().__init__()
+        self.inner = DenseBlock(5, 5, 3)
+
+    def parts(self):
+        return [self.inner]
+
+    def flow(self, x, through):
+        return 2 * through(self.inner, x)[..., 5:]
+
+
+class Unknown(DenseBlock):
+    """A subclass, which the stream runs through its own `chunk`."""
+
+
+MODELS = {
+    "signal": lambda: trained(SignalModel(5, 2, width=19, blocks=2, state_size=9, members=2)),
+    "snail": lambda: SNAIL(5, 3, 16, "linear(7) tc(4) attention(6, 9, 3) tc(20) attention(3, 2)"),
+    "window": lambda: trained(SNAIL(5, 3, 16, "tc(4) attention(6, 9)", temporal="rtf", window=70)),
+    "every op": lambda: trained(
+        Sequential(
+            *(nn.Linear(5, 70, bias=False), nn.LayerNorm(70), nn.GELU(), Block(RTF(70, 2, 8))),
+            *(nn.Sequential(nn.Dropout(), nn.GLU(), nn.RMSNorm(35)), nn.SiLU(), nn.ReLU()),
+            *(
+                CausalConv1d(35, 3, 2, kernel_size=3),
+                nn.Sigmoid(),
+                AttentionBlock(3, 2, 2, window=1),
+            ),
+        )
+    ),
+    "mixed": lambda: trained(
+        Sequential(
+            nn.Tanh(), RTF(5, 3, 9), nn.Softplus(), Doubled(), Unknown(5, 2, 4), nn.GELU("tanh")
+        )
+    ),
+    "high order": lambda: trained(Sequential(Block(RTF(5, 200, 256)), nn.Linear(5, 2))),
+    "unstable": lambda: unstable_rtf(trunc_len=3000),
+}
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    return MODELS[request.param]().eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_blocks_of_changing_size_as_numpy(model, dtype):
+    x, stream = torch.randn(2, 2600, 5, dtype=dtype), Stream(model.to(dtype), 2)
+    frozen = x.numpy().copy()
+    frozen.flags.writeable = False
+    outputs = [stream.chunk(part) for part in np.split(frozen, [3, 4, 4, 1100, 1165, 2500], axis=1)]
+    assert all(type(y) is np.ndarray and y.dtype == frozen.dtype for y in outputs)
+    assert_near(np.concatenate(outputs, axis=1), model(x), TOLERANCE[dtype])
+
+
+def test_rows_are_reset_reordered_and_forked(model):
+    x, more, rows = torch.randn(3, 75, 5), torch.randn(4, 70, 5), [2, 0, 2, 1]
+    stream = Stream(model, 3)
+    stream.chunk(x)
+    stream.select(rows)
+    stream.reset([3])
+    expected = model(torch.cat([x[rows], more], dim=1))[:, 75:]
+    expected[3] = model(more[3:])[0]
+    assert_near(np.stack([stream.step(t) for t in more.numpy().swapaxes(0, 1)], 1), expected, 1e-4)
+
+
+def test_a_saved_or_copied_state_goes_on(model, tmp_path):
+    x, stream = torch.randn(2, 200, 5), Stream(model, 2)
+    stream.chunk(x[:, :131])
+    stream.save_state(tmp_path / "state")
+    restored, copied = Stream(model), copy.deepcopy(stream)
+    restored.load_state(tmp_path / "state")
+    expected = stream.chunk(x[:, 131:])
+    assert torch.equal(restored.chunk(x[:, 131:]), expected)
+    assert torch.equal(copied.chunk(x[:, 131:]), expected)
+
+    next(model.parameters()).add_(1e-3)
+    with pytest.raises(SpirulaError, match="not a state of this model"):
+        Stream(model).load_state(tmp_path / "state")
+    (tmp_path / "state").write_bytes(b"short")
+    with pytest.raises(SpirulaError, match="damaged"):
+        stream.load_state(tmp_path / "state")
+
+
+def test_a_state_moves_to_another_process(tmp_path):
+    model, x = MODELS["snail"](), torch.ones(1, 5)
+    stream = Stream(model)
+    stream.chunk(torch.randn(1, 100, 5))
+    save(model, tmp_path / "model")
+    stream.save_state(tmp_path / "state")
+    program = (
+        "import torch, spirula; s = spirula.Stream(spirula.load('model')); s.load_state('state');"
+        "print(s.step(torch.ones(1, 5)).tolist())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)
+    assert json.loads(printed) == stream.step(x).tolist()
+
+
+def test_streams_on_two_threads_are_independent(model):
+    x = torch.randn(2, 1, 300, 5)
+
+    def run(signal):
+        stream = Stream(model)
+        return torch.cat([stream.chunk(block) for block in signal.split(7, dim=1)], dim=1)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(map(torch.equal, pool.map(run, x), map(run, x)))
+
+
+def test_a_large_batch_is_split_among_threads(threads):
+    model, x = MODELS["snail"](), torch.randn(301, 40, 5)
+    threads(3)
+    assert_near(Stream(model, 301).chunk(x), model(x), 1e-4)
+
+
+def test_steps_allocate_no_state_and_silence_reaches_zero():
+    stream, x = Stream(RTF.from_coefficients([1], [1, -0.9], 8)), torch.zeros(1, 1).double()
+    stream.step(x + 1)
+    tracemalloc.start()
+    outputs = torch.empty(6000).double()
+    for t in range(6000):
+        outputs[t] = stream.step(x)
+    grown = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert grown < 4096
+    assert outputs[4000] == pytest.approx(0.9**4001, rel=1e-9, abs=0)
+    assert outputs[-1] == 0  # and never a denormal number on the way
+
+
+def test_a_late_nan_stays_late():
+    model, x = MODELS["window"](), torch.randn(1, 20, 5)
+    x[0, 10] = torch.nan
+    stream = Stream(model)
+    assert_near(stream.chunk(x)[:, :10], model(x[:, :10]), 1e-5)
+    stream.reset()
+    assert_near(stream.chunk(x[:, :10]), model(x[:, :10]), 1e-5)

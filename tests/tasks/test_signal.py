@@ -1,6 +1,9 @@
 """The signal job, through the command line."""
 
+import io
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,17 +11,12 @@ import scipy.io
 import scipy.signal
 import soundfile
 import torch
-from helpers import assert_near
+from helpers import assert_near, printed_json, spirula
 
-from spirula import load
-from spirula.cli import main
+from spirula import RTF, SignalModel, load, save
 from spirula.training.soap import SOAP
 
 SMALL = "--width 8 --blocks 1 --state-size 4 --window 128 --quiet"
-
-
-def spirula(line):
-    return main(line.split())
 
 
 def write(path, **columns):
@@ -45,9 +43,7 @@ def _in_scratch_folder(tmp_path, monkeypatch, fitted):
 
 
 def evaluate(capsys, line):
-    capsys.readouterr()
-    assert spirula(f"eval {line} --json") == 0
-    return json.loads(capsys.readouterr().out)
+    return printed_json(capsys, f"eval {line}")
 
 
 def test_eval_reports_the_error_of_run_in_the_datas_units(fitted, capsys):
@@ -101,7 +97,7 @@ FIT = f"fit signal data.csv --input u --target y {SMALL}"
 
 
 def test_a_resumed_run_ends_like_an_unbroken_one(monkeypatch, capsys):
-    assert spirula(f"{FIT} --steps 60 --out whole") == 0
+    assert spirula(f"{FIT} --steps 60 --members 2 --out whole") == 0
     step, calls = SOAP.step, iter(range(34))
 
     def interrupted(self):
@@ -111,10 +107,10 @@ def test_a_resumed_run_ends_like_an_unbroken_one(monkeypatch, capsys):
 
     with monkeypatch.context() as patch:
         patch.setattr(SOAP, "step", interrupted)
-        assert spirula(f"{FIT} --steps 60 --out broken") == 130
-    assert spirula(f"{FIT} --steps 60 --out broken --resume --seed 1") == 1
+        assert spirula(f"{FIT} --steps 60 --members 2 --out broken") == 130
+    assert spirula(f"{FIT} --steps 60 --members 2 --out broken --resume --seed 1") == 1
     assert "seed was 0, not 1" in capsys.readouterr().err
-    assert spirula(f"{FIT} --steps 60 --out broken --resume") == 0
+    assert spirula(f"{FIT} --steps 60 --members 2 --out broken --resume") == 0
     torch.testing.assert_close(
         load("broken").state_dict(), load("whole").state_dict(), rtol=0, atol=0
     )
@@ -157,6 +153,11 @@ def test_minutes_end_the_run(tmp_path):
         ("eval model data.csv --input u u", "2"),
         ("eval data.csv data.csv", "not a model"),
         ("run model data.csv --out gap.csv", "already exists"),
+        ("run model data.csv", "--out"),
+        ("run model data.csv --out m.csv --support x", "--support does not apply"),
+        ("run model data.csv --out m.csv --raw f32le", "pipe"),
+        ("export model --out gap.csv", "already exists"),
+        ("inspect model --out m.txt", ".png"),
         ("run model gap.csv --input y --out m.csv", "row 1"),
     ],
 )
@@ -173,3 +174,77 @@ def test_demo(capsys, tmp_path):
     assert spirula("demo --steps 20") == 0
     assert float(capsys.readouterr().out.split("differ by ")[1].split(",")[0]) < 1e-4
     assert (tmp_path / "spirula-demo-1" / "prediction.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_a_pipe_answers_each_row_as_it_arrives(fitted):
+    u = fitted[1][:3]
+    expected = load("model")(torch.tensor(u[None, :, None])).flatten().tolist()
+    command = [sys.executable, "-m", "spirula", "run", "model", "-"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as child:
+        child.stdin.write("time;U\n")
+        for value, wanted in zip(u, expected, strict=True):
+            print(f"noon;{value}", file=child.stdin, flush=True)
+            assert float(child.stdout.readline()) == pytest.approx(wanted, abs=1e-3)
+        child.stdin.close()
+    assert child.returncode == 0
+
+
+@pytest.fixture
+def amplifier(tmp_path):
+    """A model of audio at 8 kHz that doubles its input."""
+    model = SignalModel(1, 1, width=1, blocks=1, sample_rate=8000)
+    first, block, last = model.networks[0]
+    for weight in (first.bias, last.bias, *block.mix.parameters()):
+        weight.data.zero_()
+    first.weight.data.fill_(1)
+    last.weight.data.fill_(2)
+    save(model, tmp_path / "double")
+
+
+@pytest.mark.usefixtures("amplifier")
+def test_flac_keeps_its_rate_and_never_clips(capsys, tmp_path):
+    x = np.linspace(-0.5, 0.49, 40_000)
+    soundfile.write("quiet.flac", x, 8000, "PCM_24")
+    assert spirula("run double quiet.flac --out a.flac") == 0
+    y, rate = soundfile.read("a.flac")
+    assert rate == 8000
+    assert_near(y, 2 * x, 1e-6)
+    assert spirula("run double a.flac --out b.flac") == 1
+    assert "would clip" in capsys.readouterr().err
+    assert not (tmp_path / "b.flac").exists()
+    assert spirula("run double a.flac --out b.wav") == 0
+    assert_near(soundfile.read("b.wav")[0], 4 * x, 1e-6)
+
+
+@pytest.mark.usefixtures("amplifier")
+@pytest.mark.parametrize(
+    ("flags", "sent", "answer", "problem"),
+    [
+        ("--raw s16le", np.int16([3, -16384]).tobytes(), np.int16([6, -32768]).tobytes(), ""),
+        ("--raw f32le", np.float32([3, -0.5]).tobytes(), np.float32([6, -1]).tobytes(), ""),
+        ("--raw s16le", np.int16([20_000]).tobytes(), b"", "would clip"),
+        ("--raw s16le", b"\1\0\1", b"\2\0", "inside sample 1"),
+        ("", b"1\r\n\n2.5,\n-3", b"2.0\n5.0\n-6.0\n", ""),
+        ("", b"1\n1,5\n", b"2.0\n", "Data row 1"),
+        ("", b"1\nnan\n", b"2.0\n", "Data row 1"),
+    ],
+)
+def test_pipes(flags, sent, answer, problem, monkeypatch, capsysbinary):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(sent)))
+    assert spirula(f"run double - {flags}") == bool(problem)
+    out, error = capsysbinary.readouterr()
+    assert out == answer
+    assert problem in error.decode()
+
+
+def test_inspect(capsys, tmp_path):
+    facts = printed_json(capsys, "inspect model data.csv --rows 3000:")
+    assert facts["parameters"] == sum(weight.numel() for weight in load("model").parameters())
+    assert (facts["filters"], facts["unstable_filters"]) == (8, 0)
+    assert (tmp_path / "model.png").read_bytes()[1:4] == b"PNG"
+    save(RTF.from_coefficients([1], [1, -0.99], 64), "pole")
+    facts = printed_json(capsys, "inspect pole --out pole.svg")
+    assert facts["largest_pole"] == pytest.approx(0.99)
+    assert facts["memory_length"] == pytest.approx(np.log(1e-3) / np.log(0.99), abs=1)

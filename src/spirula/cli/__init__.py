@@ -1,5 +1,6 @@
 """The `spirula` command."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -24,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             ),
         )
         command.execute()
+    except BrokenPipeError:  # the reader has had enough; nothing may be flushed to it at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (SpirulaError, OSError) as error:
         print(f"spirula: {error}", file=sys.stderr)
         return 1

@@ -1,13 +1,19 @@
 """Each command's flags, and the public function that it calls. Torch loads only to execute."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from tyro.conf import Positional, Suppress, subcommand
+from tyro.conf import Positional, subcommand
 
-from spirula.tasks.options import FitSignal
+from spirula.errors import SpirulaError
+from spirula.tasks.options import FitFewShot, FitSignal
+
+_FLAGS_OF = {
+    "SignalModel": ("input", "target", "rows", "warmup", "raw"),
+    "FewShotModel": ("shots", "ways", "episodes", "split", "seed", "support"),
+}
 
 
 @dataclass
@@ -22,7 +28,7 @@ class Demo:
     def execute(self) -> None:
         from spirula.tasks.demo import TIMED_SHAPE, demo
 
-        print("Fitting a nonlinear resonator. The first run also compiles the kernels.", flush=True)
+        print("Fitting a nonlinear resonator.", flush=True)
         result = demo(self.out, self.steps)
         print(
             f"Error in free run     {result.rmse:.2g} RMS, on a signal of {result.signal_rms:.2g}\n"
@@ -37,79 +43,173 @@ class Demo:
 class Fit:
     """Train a model and save it to a folder."""
 
-    job: Annotated[FitSignal, subcommand("signal")] | Annotated[None, Suppress]
+    job: Annotated[FitSignal, subcommand("signal")] | Annotated[FitFewShot, subcommand("fewshot")]
 
     def execute(self) -> None:
-        from spirula.tasks.signal import fit_signal
+        from spirula import tasks
 
-        assert self.job is not None  # it is only there to make a lone job a subcommand
-        fit_signal(self.job)
+        if isinstance(self.job, FitSignal):
+            tasks.fit_signal(self.job)
+        else:
+            tasks.fit_fewshot(self.job)
         if not self.job.quiet:
             print(f"Saved the model with the best validation error to {self.job.out}")
 
 
 @dataclass
-class Eval:
-    """Score a model on data."""
-
+class _OnModel:
     model: Positional[Path]
     """The model's folder."""
-    data: Positional[Path]
-    """A file like the one it was fitted on."""
+
+    def open(self) -> tuple[Any, dict[str, Any]]:
+        """The model, and the flags given for its kind. A flag for another kind is refused."""
+        from spirula.models import load
+
+        model = load(self.model)
+        special = {name for names in _FLAGS_OF.values() for name in names}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        given = {
+            name: value
+            for name, value in values.items()
+            if name in special and value not in (None, ())
+        }
+        for name in given.keys() - _FLAGS_OF.get(type(model).__name__, ()):
+            raise SpirulaError(
+                f"--{name} does not apply to {self.model}, a {type(model).__name__}."
+            )
+        return model, given
+
+
+@dataclass(kw_only=True)
+class _Selection:
     input: tuple[str, ...] = ()
-    """The input's columns, if they have other names here."""
+    """Signal: the input's columns, if they have other names here."""
+    rows: str | None = None
+    """Signal: use only rows A:B, counted from 0 below the header, without B."""
+
+
+@dataclass(kw_only=True)
+class _Targets(_Selection):
     target: tuple[str, ...] = ()
-    """The target's columns, if they have other names here, or its audio file."""
-    rows: str = ":"
-    """Use only rows A:B, counted from 0 below the header, without B."""
-    warmup: int = 50
-    """This many outputs set the initial state, and are not scored."""
+    """Signal: the target's columns, if they have other names here, or its audio file."""
+    split: Path | None = None
+    """Few-shot: a list of the classes to use, one a line."""
     json: bool = False
     """Print the figures as JSON."""
 
-    def execute(self) -> None:
-        from spirula.tasks.signal import evaluate_signal
 
-        columns = {"input": self.input, "target": self.target}
-        result = evaluate_signal(
-            self.model, self.data, **columns, rows=self.rows, warmup=self.warmup
-        )
-        if self.json:
-            print(json.dumps(result))
-            return
-        for name, rmse in result["by_target"].items():
-            print(f"{name}: RMSE {rmse:.4g} over {result['rows']} rows")
+@dataclass
+class Eval(_Targets, _OnModel):
+    """Score a model on data."""
+
+    data: Positional[Path]
+    """Data of the kind that it was fitted on."""
+    warmup: int | None = None
+    """Signal: this many outputs set the initial state, and are not scored. By default 50."""
+    shots: int | None = None
+    """Few-shot: examples of each class. By default 1."""
+    ways: int | None = None
+    """Few-shot: classes in an episode. By default, the most that the model takes."""
+    episodes: int | None = None
+    """Few-shot: by default 10,000."""
+    seed: int | None = None
+    """Few-shot: of the episodes."""
+
+    def execute(self) -> None:
+        from spirula import FewShotModel, tasks
+
+        model, flags = self.open()
+        if isinstance(model, FewShotModel):
+            result = tasks.evaluate_fewshot(model, self.data, **flags)
+            line = "{ways}-way {shots}-shot accuracy {accuracy:.2%} +- {interval:.2%} over {episodes} episodes"
+            text = line.format(**result)
+        else:
+            result = tasks.evaluate_signal(model, self.data, **flags)
+            errors = result["by_target"].items()
+            text = "\n".join(
+                f"{name}: RMSE {rmse:.4g} over {result['rows']} rows" for name, rmse in errors
+            )
+        print(json.dumps(result) if self.json else text)
 
 
 @dataclass
-class Run:
-    """Stream a file through a model, in constant memory."""
+class Run(_Selection, _OnModel):
+    """Stream inputs through a model, in constant memory."""
 
-    model: Positional[Path]
-    """The model's folder."""
     data: Positional[Path]
-    """The file with the inputs."""
-    out: Path
-    """A new .csv, .tsv or .wav file for the outputs."""
-    input: tuple[str, ...] = ()
-    """The input's columns, if they have other names here."""
-    rows: str = ":"
-    """Use only rows A:B, counted from 0 below the header, without B."""
+    """The inputs, or - for a pipe. For a few-shot model, an image or a folder or zip of them."""
+    out: Path | None = None
+    """A new .csv, .tsv, .wav or .flac file, or - for a pipe. A pipe is answered on a pipe by default."""
+    raw: Literal["f32le", "s16le"] | None = None
+    """Signal: pipes carry interleaved samples in this format, not rows of text."""
+    support: Path | None = None
+    """Few-shot: a folder or zip with a sub-folder of examples for each class."""
     overwrite: bool = False
     """Replace the output file if it exists."""
 
     def execute(self) -> None:
-        from spirula.tasks.signal import run_signal
+        from spirula import FewShotModel, tasks
 
-        count = run_signal(
-            self.model,
-            self.data,
-            self.out,
-            input=self.input,
-            rows=self.rows,
-            overwrite=self.overwrite,
+        if self.out is None and str(self.data) != "-":
+            raise SpirulaError("Name a file to write with --out.")
+        (model, flags), out = self.open(), self.out or Path("-")
+        if isinstance(model, FewShotModel) and self.support is None:
+            raise SpirulaError("A few-shot model needs examples of its classes: pass --support.")
+        run = tasks.run_fewshot if isinstance(model, FewShotModel) else tasks.run_signal
+        count = run(model, self.data, out, overwrite=self.overwrite, **flags)
+        if str(out) != "-":
+            print(f"Wrote {count} rows to {out}")
+
+
+@dataclass
+class Inspect(_Targets, _OnModel):
+    """Print a model's size, memory and stability, and draw what it has learned."""
+
+    data: Positional[Path | None] = None
+    """Data to show the model at work on."""
+    out: Path | None = None
+    """A new .png, .svg or .pdf file. By default, the model's name with .png."""
+    overwrite: bool = False
+    """Replace the picture if it exists."""
+
+    def execute(self) -> None:
+        from spirula import tasks
+
+        out, flags = self.out or Path(f"{self.model.resolve().name}.png"), self.open()[1]
+        if flags and self.data is None:
+            raise SpirulaError(f"--{min(flags)} needs data to apply to.")
+        facts = tasks.inspect_model(
+            self.model, out, data=self.data, overwrite=self.overwrite, **flags
         )
-        print(f"Wrote {count} rows to {self.out}")
+        shown = {
+            **facts,
+            "receptive_field": facts["receptive_field"] or "unbounded",
+            "picture": out,
+        }
+        lines = (
+            f"{name.replace('_', ' '):<17} {value}"
+            for name, value in shown.items()
+            if value is not None
+        )
+        print(json.dumps(facts) if self.json else "\n".join(lines))
 
 
-Command = Demo | Fit | Eval | Run
+@dataclass
+class Export(_OnModel):
+    """Write a model's stream as ONNX, with its state as inputs and outputs."""
+
+    out: Path
+    """A new .onnx file."""
+    block: int = 1
+    """Steps in each call."""
+    overwrite: bool = False
+    """Replace the file if it exists."""
+
+    def execute(self) -> None:
+        from spirula import export_onnx
+
+        export_onnx(self.model, self.out, block=self.block, overwrite=self.overwrite)
+        print(f"Wrote {self.out}")
+
+
+Command = Demo | Fit | Eval | Run | Inspect | Export

@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from spirula.data.selection import Block, Rows, check_finite
+from spirula.data.selection import Block, Rows, check_finite, check_unclipped
 from spirula.errors import SpirulaError
 
 READ_ROWS = 16384
@@ -49,15 +49,19 @@ def read_audio(path: Path, rows: Rows) -> Iterator[Block]:
 def write_audio(
     path: Path, channels: int, blocks: Iterable[NDArray[Any]], rate: int, destination: Path
 ) -> int:
-    """Write 32-bit floats, which never clip. Messages name `destination`, as the user does."""
-    count = 0
+    """WAV gets floats, and FLAC 24 bits. Messages name `destination`, as the user does."""
+    count, is_flac = 0, path.suffix.lower() == ".flac"
     try:
-        with soundfile.SoundFile(path, "w", rate, channels, "FLOAT", format="WAV") as audio:
+        with soundfile.SoundFile(
+            path, "w", rate, channels, "PCM_24" if is_flac else "FLOAT"
+        ) as audio:
             for block in blocks:
-                count += len(block)
-                if 4 * channels * count > MAX_WAV_BYTES:
+                if is_flac:
+                    check_unclipped(block, count, "write a .wav file, whose floats cannot")
+                elif 4 * channels * (count + len(block)) > MAX_WAV_BYTES:
                     raise SpirulaError(f"{destination} would pass the 4 GiB that WAV can hold.")
                 audio.write(block.astype(np.float32, copy=False))
+                count += len(block)
     except soundfile.LibsndfileError as error:
         raise SpirulaError(f"Cannot write {destination}: {error.error_string}") from error
     return count

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spirula.data.images import SUFFIXES, check_shape, is_grey, prepare_image
-from spirula.data.tree import File, Parts, open_tree, split_path, system_errors
+from spirula.data.tree import File, Parts, open_tree, split_path
 from spirula.errors import SpirulaError, check_count
+from spirula.files import system_errors
 
 MAX_BYTES = 2**32  # of the examples in memory
 TURNS = {"rot000": 0, "rot090": 1, "rot180": 2, "rot270": 3}

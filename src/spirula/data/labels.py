@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spirula.data.table import as_text
-from spirula.data.tree import system_errors
 from spirula.errors import SpirulaError
-from spirula.files import atomic_path
+from spirula.files import atomic_path, system_errors
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 

@@ -5,7 +5,6 @@ Each format's module is imported on use, so that nobody waits for another format
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from spirula.data.selection import Block, Rows
 from spirula.errors import SpirulaError, check_count
-from spirula.files import atomic_path
+from spirula.files import atomic_path, system_errors
 
 TABLES = (".csv", ".tsv", ".txt")
 ARRAYS = (".mat", ".npz")
@@ -61,15 +60,15 @@ def write_blocks(
     sample_rate: int | None = None,
     overwrite: bool = False,
 ) -> int:
-    """Write (time, len(names)) blocks to a .csv, .tsv or .wav file, and return the row count."""
+    """Write (time, len(names)) blocks to a .csv, .tsv, .wav or .flac file, and return the row count."""
     suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", ".wav"):
-        raise SpirulaError(f"Cannot write {path}: its name must end in .csv, .tsv or .wav.")
-    if suffix == ".wav" and sample_rate is None:
+    if suffix not in (".csv", ".tsv", *AUDIO):
+        raise SpirulaError(f"Cannot write {path}: its name must end in .csv, .tsv, .wav or .flac.")
+    if suffix in AUDIO and sample_rate is None:
         raise SpirulaError(f"Cannot write {path} without a sample rate; write .csv or .tsv.")
     blocks = _check_shapes(path, blocks, len(names))
-    with _system_errors("write", path), atomic_path(path, overwrite) as temporary:
-        if suffix == ".wav":
+    with system_errors("write", path), atomic_path(path, overwrite) as temporary:
+        if suffix in AUDIO:
             from spirula.data.audio import write_audio
 
             rate = check_count("sample_rate", sample_rate)
@@ -105,7 +104,7 @@ def parse_rows(text: str) -> slice:
 
 
 def _read(path: Path, columns: Sequence[str] | None, rows: Rows) -> Iterator[Block]:
-    with _system_errors("read", path):
+    with system_errors("read", path):
         if is_audio(path):
             if columns:
                 raise SpirulaError(f"{path} is audio, so it has no column {columns[0]!r}.")
@@ -155,7 +154,7 @@ def _regroup(blocks: Iterable[Block], size: int) -> Iterator[Block]:
 
 
 def _check_file(path: Path) -> None:
-    with _system_errors("read", path):
+    with system_errors("read", path):
         if not path.exists():
             raise SpirulaError(f"{path} does not exist.")
         if path.is_dir():
@@ -172,11 +171,3 @@ def _check_shapes(path: Path, blocks: Iterable[NDArray[Any]], width: int) -> Ite
         if block.shape[1:] != (width,):
             raise SpirulaError(f"{path} takes blocks of shape (time, {width}), not {block.shape}.")
         yield block
-
-
-@contextmanager
-def _system_errors(verb: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SpirulaError(f"Cannot {verb} {path}: {error.strerror or error}.") from error

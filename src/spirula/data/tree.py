@@ -10,6 +10,7 @@ from typing import BinaryIO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
 from spirula.errors import SpirulaError
+from spirula.files import system_errors
 
 MAX_MEMBER_BYTES = 2**28
 ENCRYPTED, NAMED_IN_UTF8 = 0x1, 0x800  # a zip member's flags
@@ -70,14 +71,6 @@ def split_path(text: str) -> Parts:
     """Split at either kind of slash, and spell accents one way, since macOS has its own."""
     parts = unicodedata.normalize("NFC", text).replace("\\", "/").split("/")
     return tuple(part for part in parts if part not in ("", ".", ".."))
-
-
-@contextmanager
-def system_errors(verb: str, path: File) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SpirulaError(f"Cannot {verb} {path}: {error.strerror or error}.") from error
 
 
 def _walk(folder: Path, parts: Parts, above: tuple[Path, ...]) -> Iterator[tuple[Parts, Path]]:

@@ -65,6 +65,16 @@ class AttentionBlock(Layer):
         sizes = f"{self.input_dims}, {self.k_size}, {self.v_size}"
         return f"{sizes}, heads={self.heads}, window={self.window}"
 
+    def weights(self, x: Tensor) -> Tensor:
+        """(batch, heads, time, time): how much each step of x reads from each other."""
+        batch, time, _ = x.shape
+        steps = torch.arange(time, device=x.device)
+        first = (steps + 1 - (self.window or time)).clamp(min=0).expand(batch, -1)
+        qk = self._project(x)[..., : 2 * self.k_size]
+        positions = torch.eye(time).to(qk).repeat(batch, 1, self.heads)  # read these as the values
+        read = ops.attend(torch.cat([qk, positions], dim=2), first, self.heads, self.k_size)
+        return read.unflatten(2, (self.heads, time)).transpose(1, 2)
+
     def _project(self, x: Tensor) -> Tensor:
         return ops.linear(ops.working(x), self.project.weight, self.project.bias)
 

@@ -22,7 +22,7 @@ Location = str | os.PathLike[str]
 Model = TypeVar("Model", bound=nn.Module)
 
 FORMAT_VERSION = 1
-CONFIG = "config.json"
+CONFIG, METRICS = "config.json", "metrics.jsonl"
 
 
 def save(model: nn.Module, folder: Location, *, overwrite: bool = False) -> None:

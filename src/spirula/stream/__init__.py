@@ -1,5 +1,6 @@
-"""Trained models on live data."""
+"""Trained models on live data, here or in another runtime."""
 
+from spirula.stream.export import export_onnx
 from spirula.stream.stream import Stream
 
-__all__ = ["Stream"]
+__all__ = ["Stream", "export_onnx"]

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from matplotlib.figure import Figure
-from torch import Tensor, nn
+from torch import nn
 
 from spirula.data import records, resonator
-from spirula.files import atomic_path
 from spirula.layers import RTF
 from spirula.models.folder import check_unused
 from spirula.stream import Stream
+from spirula.tasks import pictures
 from spirula.tasks.options import FitSignal
 from spirula.tasks.plain_fft import PlainFFT
-from spirula.tasks.signal import evaluate_signal, fit_signal, run_signal
+from spirula.tasks.signal import evaluate_signal, run_signal
+from spirula.tasks.signal_fit import fit_signal
 
 _TRAINING_ROWS, _TEST_ROWS = 40_000, 4_000
 TIMED_SHAPE = 16, 1024, 128
@@ -53,7 +53,8 @@ def demo(out: Path | None, steps: int) -> Outcome:
     streamed = torch.cat([stream.step(sample) for sample in x.split(1)])
     with torch.no_grad():
         parallel = model(x[None])[0]
-    _plot(y[-300:, 0], streamed[-300:, 0], out / "prediction.png")
+    panels = pictures.prediction("position", y[-300:, 0].numpy(), streamed[-300:, 0].numpy())
+    pictures.save(out / "prediction.png", [], panels)
     return Outcome(
         rmse=rmse,
         signal_rms=y.square().mean().sqrt().item(),
@@ -71,16 +72,3 @@ def _time_training(layer: nn.Module) -> float:
         torch.autograd.grad(layer(x), [x, *layer.parameters()], gradient)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
-
-
-def _plot(measured: Tensor, predicted: Tensor, path: Path) -> None:
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 1])
-    top.plot(measured, color="0.75", linewidth=4, label="resonator")
-    top.plot(predicted, color="C0", linewidth=1, label="model, one sample at a time")
-    top.set(ylabel="position", title="Free run on data that the model has not seen")
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    bottom.plot(predicted - measured, color="C3", linewidth=1)
-    bottom.set(xlabel="sample", ylabel="error")
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, dpi=130)

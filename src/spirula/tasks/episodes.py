@@ -12,7 +12,7 @@ from torch import Tensor
 Indices = NDArray[np.int64]
 
 POSES = 8  # four quarter turns, mirrored or not
-_TILT, _STRETCH, _SHIFT = 0.15, 0.15, 0.15  # the largest; a shift of 1 is half the image
+_TILT, _STRETCH, _SHIFT = 0.18, 0.18, 0.18  # the largest; a shift of 1 is half the image
 
 
 class Episodes(NamedTuple):

@@ -19,7 +19,7 @@ from spirula.tasks.options import FitFewShot
 from spirula.training.runner import check_options, mixed_precision, rise_and_fall, seeded, train
 from spirula.training.soap import SOAP
 
-_POOL_PIXELS = 512 * 28 * 28  # embedded in one step
+_POOL_PIXELS = 384 * 28 * 28  # embedded in one step
 _SHARPNESS = 16.0  # of cosines, in the embedding's own loss
 _EPISODES, _QUERIES = 12, 3  # in a step, and for each class
 _MOST_STEPS, _EPOCHS = 20_000, 400
@@ -50,7 +50,7 @@ class _FewShotTask:
         self.examples = torch.from_numpy(self.training.examples)
         self.fingerprint = f"{zlib.crc32(np.ascontiguousarray(self.training.examples).data):08x}"
         self.poses = POSES if self.examples.dim() == 4 and options.turns else 1
-        self.pool = max(16, min(512, _POOL_PIXELS // self.examples[0, 0].numel()))
+        self.pool = max(16, min(384, _POOL_PIXELS // self.examples[0, 0].numel()))
         self.model = _build(options, embedding, self.examples[:2])
         is_trainable = any(weight.requires_grad for weight in self.model.embedding.parameters())
         self.share = options.embedding_share * is_trainable
@@ -72,7 +72,7 @@ class _FewShotTask:
 
     def loss(self, random: np.random.Generator, done: float) -> Tensor:
         if done < self.share:
-            return _nearest_example_loss(self._embed_pool(random, self.pool // 4, 4))
+            return _nearest_example_loss(self._embed_pool(random, self.pool // 2, 2))
         self.model.embedding.eval()
         with torch.no_grad():
             pool = self._embed_pool(

@@ -94,9 +94,9 @@ class FitFewShot(Training):
     """How much training images are warped at random."""
     noise: float = 1.0
     """The most noise added to the vectors that SNAIL trains on."""
-    learning_rate: float = 0.005
+    learning_rate: float = 0.008
     """The embedding's highest rate."""
-    weight_decay: float = 0.1
+    weight_decay: float = 0.05
     """The embedding's."""
     snail_learning_rate: float = 0.001
     """SNAIL's highest rate."""

@@ -18,11 +18,9 @@ from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
 from spirula.files import atomic_path
-from spirula.models.folder import check_unused, save
+from spirula.models.folder import METRICS, check_unused, save
 from spirula.training.checkpoint import CHECKPOINT, Progress, read_checkpoint, write_checkpoint
 from spirula.training.options import Precision, Training
-
-METRICS = "metrics.jsonl"
 
 
 class Task(Protocol):

@@ -1,0 +1,93 @@
+"""Rows of text, or raw samples, on a pipe. Whatever has arrived is answered at once."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from io import BufferedIOBase
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from spirula.data.header import NUMBER
+from spirula.data.selection import Block, check_finite, check_unclipped, find_column
+from spirula.errors import SpirulaError
+
+Raw = Literal["f32le", "s16le"]
+
+_FORMATS = {"f32le": ("<f4", 1), "s16le": ("<i2", 32768)}  # type and full scale
+_READ_BYTES, _LONGEST_LINE = 1 << 16, 1 << 20
+_NAME = Path("the pipe")
+
+
+def read_raw(pipe: BufferedIOBase, channels: int, raw: Raw) -> Iterator[Block]:
+    (dtype, scale), waiting, count = _FORMATS[raw], b"", 0
+    frame = np.dtype(dtype).itemsize * channels
+    while arrived := pipe.read1(_READ_BYTES):
+        waiting += arrived
+        whole = len(waiting) - len(waiting) % frame
+        block = np.frombuffer(waiting[:whole], dtype).astype(np.float64).reshape(-1, channels)
+        check_finite(_NAME, "the samples", block, count)
+        waiting, count = waiting[whole:], count + len(block)
+        yield block / scale
+    if waiting:
+        raise SpirulaError(
+            f"The pipe ended inside sample {count}, after {len(waiting)} of {frame} bytes."
+        )
+
+
+def read_lines(pipe: BufferedIOBase, channels: int, names: Sequence[str]) -> Iterator[Block]:
+    """Each line has one number for each channel, unless a first line names more columns."""
+    chosen, width, count, is_first = list(range(channels)), channels, 0, True
+    for lines in _arriving_lines(pipe):
+        rows = []
+        for line in filter(str.strip, lines):
+            cells = _cells(line)
+            if is_first and len(names) == channels and not any(map(_is_number, cells)):
+                chosen, width = [find_column(_NAME, cells, name) for name in names], len(cells)
+            elif len(cells) == width and all(_is_number(cells[index]) for index in chosen):
+                rows.append([float(cells[index]) for index in chosen])
+            else:
+                yield np.array(rows).reshape(-1, channels)
+                raise SpirulaError(
+                    f"Data row {count + len(rows)} of the pipe is {line.strip()[:60]!r}, and it must "
+                    f"have {width} cells, with a finite number and a decimal point for each input."
+                )
+            is_first = False
+        count += len(rows)
+        yield np.array(rows).reshape(-1, channels)
+
+
+def write_pipe(pipe: BufferedIOBase, blocks: Iterable[Block], raw: Raw | None) -> int:
+    count = 0
+    for block in blocks:
+        if raw is None:
+            pipe.write("".join(",".join(map(repr, row)) + "\n" for row in block.tolist()).encode())
+        elif raw == "f32le":
+            pipe.write(block.astype("<f4").tobytes())
+        else:
+            check_unclipped(block, count, "use f32le")
+            pipe.write((block * 32768).round().clip(max=32767).astype("<i2").tobytes())
+        pipe.flush()
+        count += len(block)
+    return count
+
+
+def _arriving_lines(pipe: BufferedIOBase) -> Iterator[list[str]]:
+    waiting = b""
+    while arrived := pipe.read1(_READ_BYTES):
+        whole, _, waiting = (waiting + arrived).rpartition(b"\n")
+        if len(waiting) > _LONGEST_LINE:
+            raise SpirulaError("The pipe has a line of over 1 MiB. For raw samples, pass --raw.")
+        yield whole.decode("utf-8-sig", "replace").splitlines()
+    yield waiting.decode("utf-8-sig", "replace").splitlines()
+
+
+def _cells(line: str) -> list[str]:
+    separator = next((mark for mark in ";\t," if mark in line), None)
+    return [
+        cell.strip(' "') for cell in line.strip(" ").removesuffix(separator or "").split(separator)
+    ]
+
+
+def _is_number(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell)) and "," not in cell and math.isfinite(float(cell))

@@ -1,0 +1,67 @@
+"""A model's stream as an ONNX file."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+from torch import nn
+
+from spirula.errors import SpirulaError, check_count
+from spirula.files import atomic_path
+from spirula.layers import RTF, AttentionBlock
+from spirula.models.folder import Location, open_as
+from spirula.ops.graph import Graph
+from spirula.stream.lowering import lower
+from spirula.stream.stream import freeze
+
+_LONGEST_BLOCK, _LARGEST_FILE = 16384, 2**31 - 1
+
+
+def export_onnx(
+    model: nn.Module | Location, out: Location, *, block: int = 1, overwrite: bool = False
+) -> None:
+    """Write a graph that reads `block` steps a call.
+
+    It takes `input` (batch, block, channels) and `state_0`, `state_1`, ..., which start as zeros.
+    It returns `output` and `next_state_0`, `next_state_1`, ..., to be fed back.
+    """
+    if importlib.util.find_spec("onnx") is None:
+        raise SpirulaError('Export needs the onnx package: install Spirula with its "onnx" extra.')
+    from onnx.helper import set_model_props
+
+    from spirula.ops.onnx import to_onnx
+
+    if check_count("block", block) > _LONGEST_BLOCK:
+        raise SpirulaError(f"block must be at most {_LONGEST_BLOCK}, not {block}.")
+    frozen = freeze(open_as(nn.Module, model))
+    _check_exportable(frozen)
+    graphs = []
+    for stage in lower(frozen):
+        if not isinstance(stage, Graph):
+            raise SpirulaError(
+                f"Cannot export this model: its {type(stage).__name__} has no ONNX form here."
+            )
+        graphs.append(stage)
+    if not graphs:
+        raise SpirulaError("Cannot export this model: it has no layer.")
+    with atomic_path(Path(out), overwrite) as temporary:
+        proto = to_onnx(graphs, block)
+        facts = {name: getattr(frozen, name, None) for name in ("inputs", "targets", "sample_rate")}
+        set_model_props(proto, {name: json.dumps(value) for name, value in facts.items() if value})
+        if sum(len(constant.raw_data) for constant in proto.graph.initializer) > _LARGEST_FILE:
+            raise SpirulaError("Cannot export this model: it passes ONNX's limit of 2 GiB.")
+        temporary.write_bytes(proto.SerializeToString())
+
+
+def _check_exportable(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, AttentionBlock) and layer.window is None:
+            raise SpirulaError(
+                "Cannot export attention without a window: its state grows with every step. "
+                "Build the model with window=N."
+            )
+        if isinstance(layer, RTF) and (unstable := layer.unstable_channels()).any():
+            raise SpirulaError(
+                f"Cannot export an RTF whose channels {unstable.nonzero()[:16, 0].tolist()} are "
+                'unstable: they have no usable recurrence. Train with constraint="stable".'
+            )

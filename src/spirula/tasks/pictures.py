@@ -1,0 +1,128 @@
+"""Plots. Each function returns a panel: something that draws itself on the axes it is given."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from spirula.errors import SpirulaError
+from spirula.files import atomic_path
+
+Array = NDArray[Any]
+Panel = Callable[[Axes], None]
+
+_STYLE: dict[Any, Any] = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 11,
+    "legend.frameon": False,
+    "text.parse_math": False,  # a column may be called $a$
+    "axes.formatter.use_mathtext": False,
+}
+
+
+def save(
+    path: Path, panels: Sequence[Panel], wide: Sequence[Panel], overwrite: bool = False
+) -> None:
+    """Panels go four to a row, and each wide one has a row to itself."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SpirulaError(f"Cannot write {path}: its name must end in .png, .svg or .pdf.")
+    columns = min(4, len(panels)) or 3
+    heights = [3.3] * -(-len(panels) // columns) + [1.9] * len(wide)
+    if not heights:
+        raise SpirulaError("This model has nothing to draw.")
+    with matplotlib.rc_context(_STYLE), atomic_path(path, overwrite) as temporary:
+        figure = Figure(figsize=(3.5 * columns, sum(heights)), layout="constrained")
+        grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+        for index, panel in enumerate(panels):
+            panel(figure.add_subplot(grid[divmod(index, columns)]))
+        for row, panel in enumerate(wide, -len(wide)):
+            panel(figure.add_subplot(grid[row, :]))
+        figure.savefig(temporary, dpi=100)
+
+
+def poles_and_zeros(poles: Array, zeros: Array) -> Panel:
+    def draw(axes: Axes) -> None:
+        circle, reach = (
+            np.exp(2j * np.pi * np.linspace(0, 1, 200)),
+            max(1.3, 1.05 * np.abs(poles).max()),
+        )
+        size = np.clip(80 / len(poles) ** 0.5, 1.5, 6)
+        axes.plot(
+            zeros.real,
+            zeros.imag,
+            "o",
+            color="0.75",
+            fillstyle="none",
+            markersize=size,
+            label="zeros",
+        )
+        axes.plot(poles.real, poles.imag, "x", color="C0", markersize=size, label="poles")
+        axes.plot(circle.real, circle.imag, color="black", linewidth=0.6)
+        axes.set(
+            xlim=(-reach, reach), ylim=(-reach, reach), aspect=1, title="Poles (x) and zeros (o)"
+        )
+
+    return draw
+
+
+def frequency_response(response: Array, rate: int | None) -> Panel:
+    def draw(axes: Axes) -> None:
+        size = max(1024, len(response))
+        gain = 20 * np.log10(np.abs(np.fft.rfft(response, size, axis=0)) + 1e-30)
+        axes.plot(np.fft.rfftfreq(size) * (rate or 1), gain.clip(min=gain.max() - 100), linewidth=1)
+        unit = "Hz" if rate else "cycles a step"
+        axes.set(xlabel=unit, ylabel="gain, dB", title="Frequency response at rest")
+
+    return draw
+
+
+def impulse_response(response: Array) -> Panel:
+    def draw(axes: Axes) -> None:
+        axes.plot(response, linewidth=1)
+        axes.set(xlabel="steps", title="Impulse response at rest")
+
+    return draw
+
+
+def training_curve(history: Sequence[dict[str, float]]) -> Panel:
+    def draw(axes: Axes) -> None:
+        score = next(name for name in history[0] if name.startswith("validation"))
+        for name in ("loss", score):
+            values = [row[name] for row in history]
+            axes.semilogy(
+                [row["step"] for row in history], values, ".-", label=name.replace("_", " ")
+            )
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+        axes.set(xlabel="step", title="Training")
+        axes.legend()
+
+    return draw
+
+
+def attention(title: str, weights: Array) -> Panel:
+    def draw(axes: Axes) -> None:
+        axes.imshow(np.sqrt(weights), cmap="Blues", vmin=0, interpolation="nearest")
+        axes.set(xlabel="step read", ylabel="step reading", title=title)
+
+    return draw
+
+
+def prediction(name: str, measured: Array, predicted: Array) -> list[Panel]:
+    def signals(axes: Axes) -> None:
+        axes.plot(measured, color="0.75", linewidth=3.5, label="measured")
+        axes.plot(predicted, color="C0", linewidth=1, label="model, in free run")
+        axes.set(ylabel=name, xmargin=0)
+        axes.legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 0.95))
+
+    def error(axes: Axes) -> None:
+        axes.plot(predicted - measured, color="C3", linewidth=1)
+        axes.set(xlabel="step", ylabel="error", xmargin=0)
+
+    return [signals, error]

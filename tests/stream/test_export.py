@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from helpers import assert_near, spirula, trained, unstable_rtf
+from test_stream import MODELS as STREAMED
+from torch import nn
+
+from spirula import RTF, SNAIL, AttentionBlock, Sequential, SpirulaError, export_onnx, save
+
+
+def scaled_signal_model():
+    model = STREAMED["signal"]()
+    model.input_scaling.fit(3 * torch.randn(9, 5) + 1)
+    model.target_scaling.fit(100 * torch.randn(9, 2) - 50)
+    return model
+
+
+MODELS = {
+    "layer": lambda: trained(RTF(5, 40, 64)),
+    "signal": scaled_signal_model,
+    "snail": lambda: SNAIL(5, 3, 16, "tc(4) attention(6, 9, 3) tc(2)", window=20),
+    "snail on rtf": STREAMED["window"],
+    "every op": STREAMED["every op"],
+}
+
+
+@pytest.mark.parametrize("block", [1, 50])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_state_feeds_back_for_thousands_of_steps(name, block, tmp_path):
+    model, x, path = MODELS[name]().eval(), torch.randn(2, 3000, 5), tmp_path / "model.onnx"
+    export_onnx(model, path, block=block)
+    onnx.checker.check_model(path, full_check=True)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+
+    session, outputs = onnxruntime.InferenceSession(path), []
+    state = {
+        slot.name: np.zeros((2, *slot.shape[1:]), "f8" if "double" in slot.type else "f4")
+        for slot in session.get_inputs()[1:]
+    }
+    for part in x.split(block, dim=1):
+        y, *rest = session.run(
+            ["output", *(f"next_{key}" for key in state)], {"input": part.numpy(), **state}
+        )
+        outputs.append(y)
+        state = dict(zip(state, rest, strict=True))
+    assert_near(np.concatenate(outputs, axis=1), model(x), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: AttentionBlock(2, 2, 2), "without a window"),
+        (lambda: RTF(2, 2, 8, bidirectional=True), "bidirectional"),
+        (unstable_rtf, r"channels \[0, 1\] are unstable"),
+        (lambda: Sequential(RTF(2, 2, 8), nn.Hardswish()), "Hardswish"),
+    ],
+)
+def test_a_refusal_gives_the_reason(make, reason, tmp_path):
+    with pytest.raises(SpirulaError, match=reason):
+        export_onnx(make(), tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_example_needs_neither_torch_nor_spirula(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, x = scaled_signal_model(), torch.randn(100, 5)
+    save(model, "model")
+    np.savetxt("x.txt", x)
+    assert spirula("export model --out model.onnx --block 16") == 0
+    example = Path(__file__).parents[2] / "examples" / "run_onnx.py"
+    program = (
+        "import runpy, sys; sys.modules.update(torch=None, spirula=None, onnx=None, numba=None);"
+        f"runpy.run_path({json.dumps(str(example))}, run_name='__main__')"
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program, "model.onnx", "x.txt"], text=True
+    )
+    assert_near(np.loadtxt(printed.splitlines()), model(x[None])[0], 1e-4)
