@@ -16,7 +16,10 @@ test: .venv/.ready
 bench: .venv/.ready
 	@test -n "$(REFERENCE)" || { echo "Usage: make bench REFERENCE=folder"; exit 2; }
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
-	for file in benchmarks/[!c]*.py; do $(BIN)/python $$file --reference $(REFERENCE) || exit; done
+	for name in rtf_agreement rtf_layer rtf_stream snail_blocks; do \
+		$(BIN)/python benchmarks/$$name.py --reference $(REFERENCE) || exit; done
+	$(BIN)/python benchmarks/few_shot_queries.py
+	$(BIN)/python benchmarks/stream_models.py
 
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

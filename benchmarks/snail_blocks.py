@@ -42,7 +42,7 @@ def matrix_product_rate() -> float:
     times = side_by_side({"torch": lambda: a @ a, "ours": lambda: ops.linear(a, a)})
     rates = {name: 2 * 2048**3 / seconds for name, seconds in times.items()}
     print(
-        f"Matrix products: {rates['torch'] / 1e9:.0f} GFLOP/s by torch, {rates['ours'] / 1e9:.0f} by Spirula.\n"
+        "Matrix products, GFLOP/s:", *(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())
     )
     return max(rates.values())
 

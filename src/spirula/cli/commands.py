@@ -121,7 +121,7 @@ class Eval(_Targets, _OnModel):
         model, flags = self.open()
         if isinstance(model, FewShotModel):
             result = tasks.evaluate_fewshot(model, self.data, **flags)
-            line = "{ways}-way {shots}-shot accuracy {accuracy:.2%} +- {interval:.2%} over {episodes} episodes"
+            line = "{ways}-way {shots}-shot accuracy {accuracy:.2%} +- {interval:.2%}"
             text = line.format(**result)
         else:
             result = tasks.evaluate_signal(model, self.data, **flags)
@@ -139,7 +139,7 @@ class Run(_Selection, _OnModel):
     data: Positional[Path]
     """The inputs, or - for a pipe. For a few-shot model, an image or a folder or zip of them."""
     out: Path | None = None
-    """A new .csv, .tsv, .wav or .flac file, or - for a pipe. A pipe is answered on a pipe by default."""
+    """A new .csv, .tsv, .wav or .flac file, or - for a pipe, which is the default for a pipe."""
     raw: Literal["f32le", "s16le"] | None = None
     """Signal: pipes carry interleaved samples in this format, not rows of text."""
     support: Path | None = None

@@ -49,7 +49,7 @@ def read_lines(pipe: BufferedIOBase, channels: int, names: Sequence[str]) -> Ite
             else:
                 yield np.array(rows).reshape(-1, channels)
                 raise SpirulaError(
-                    f"Data row {count + len(rows)} of the pipe is {line.strip()[:60]!r}, and it must "
+                    f"Data row {count + len(rows)} of the pipe is {line.strip()[:60]!r}. It must "
                     f"have {width} cells, with a finite number and a decimal point for each input."
                 )
             is_first = False

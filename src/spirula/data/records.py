@@ -60,7 +60,7 @@ def write_blocks(
     sample_rate: int | None = None,
     overwrite: bool = False,
 ) -> int:
-    """Write (time, len(names)) blocks to a .csv, .tsv, .wav or .flac file, and return the row count."""
+    """Write (time, len(names)) blocks to a table or an audio file, and return the row count."""
     suffix = path.suffix.lower()
     if suffix not in (".csv", ".tsv", *AUDIO):
         raise SpirulaError(f"Cannot write {path}: its name must end in .csv, .tsv, .wav or .flac.")

@@ -73,7 +73,7 @@ class AttentionBlock(Layer):
         qk = self._project(x)[..., : 2 * self.k_size]
         positions = torch.eye(time).to(qk).repeat(batch, 1, self.heads)  # read these as the values
         read = ops.attend(torch.cat([qk, positions], dim=2), first, self.heads, self.k_size)
-        return read.unflatten(2, (self.heads, time)).transpose(1, 2)
+        return read.view(batch, time, self.heads, time).transpose(1, 2)
 
     def _project(self, x: Tensor) -> Tensor:
         return ops.linear(ops.working(x), self.project.weight, self.project.bias)

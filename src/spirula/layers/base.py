@@ -43,7 +43,7 @@ class Layer(nn.Module, ABC):
         batch, count = x.shape[:2]
         rows = torch.arange(batch, device=x.device).repeat_interleave(count)
         y = self._chunk(x.flatten(0, 1)[:, None], select_rows(state, rows), None, None)[0]
-        return y[:, 0].unflatten(0, (batch, count))
+        return y.view(batch, count, y.shape[2])
 
     def check_streamable(self) -> None:
         """Raise if chunks and steps could not give the outputs of `forward`."""

@@ -46,7 +46,8 @@ class CausalConv1d(Layer):
         return self.reach + 1
 
     def extra_repr(self) -> str:
-        return f"{self.in_channels}, {self.out_channels}, {self.dilation}, kernel_size={self.kernel_size}"
+        sizes = f"{self.in_channels}, {self.out_channels}, {self.dilation}"
+        return f"{sizes}, kernel_size={self.kernel_size}"
 
     def _mix(self, taps: Sequence[Tensor]) -> Tensor:
         y = ops.linear(torch.cat(list(taps), dim=2), self.weight.mT.flatten(1), self.bias)

@@ -1,5 +1,6 @@
 """An embedding, and a SNAIL that reads labelled examples and then answers queries."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +11,8 @@ from spirula.errors import SpirulaError, check_count
 from spirula.layers import AttentionBlock, State
 from spirula.models.snail import SNAIL
 
-_SHARPNESS = 12.0, 24.0, 6.0  # each attention block starts by scaling cosines by one of these
+POSES = 8  # four quarter turns, mirrored or not
+_SHARPNESS = 12.0, 16.0, 9.0  # each attention block starts by scaling cosines by one of these
 _CONFIDENCE = 10.0
 
 
@@ -18,13 +20,25 @@ class FewShotModel(nn.Module):
     """SNAIL's input is an example's vector and then its label, one-hot, or zeros for a query.
 
     `example_shape` is (channels, size, size) for images and (features,) for ready-made vectors.
+    If the embedding has `posed_features` outputs and tells poses apart, each image is embedded in
+    all eight, and its vector is their projection on a fitted basis. That averages out errors.
     """
 
-    def __init__(self, embedding: nn.Module, snail: SNAIL, example_shape: Sequence[int]) -> None:
+    basis: Tensor
+
+    def __init__(
+        self,
+        embedding: nn.Module,
+        snail: SNAIL,
+        example_shape: Sequence[int],
+        posed_features: int = 0,
+    ) -> None:
         super().__init__()
         self.embedding, self.snail, self.example_shape = embedding, snail, tuple(example_shape)
-        self.ways = snail.out_channels
+        self.ways, self.posed_features = snail.out_channels, posed_features
         self.features = check_count("the embedding's size", snail.in_channels - self.ways)
+        if posed_features:
+            self.register_buffer("basis", torch.eye(POSES * posed_features, self.features))
 
     def embed(self, examples: Tensor) -> Tensor:
         """(count, features) with an RMS of 1. Images are bytes, or floats from 0 to 1."""
@@ -37,7 +51,31 @@ class FewShotModel(nn.Module):
         examples = (
             examples.to(weight) / 255 if examples.dtype == torch.uint8 else examples.to(weight)
         )
-        return F.normalize(self.embedding(examples).to(weight), dim=1) * self.features**0.5
+        return self.reduce(self.describe(examples))
+
+    def describe(self, examples: Tensor) -> Tensor:
+        """The embedding's unit vectors for float examples, in each pose side by side."""
+        poses = [examples]
+        if self.posed_features:
+            poses = [
+                side.rot90(n, (2, 3)) for side in (examples, examples.flip(3)) for n in range(4)
+            ]
+        return torch.cat([F.normalize(self.embedding(x).to(examples), dim=1) for x in poses], dim=1)
+
+    def reduce(self, described: Tensor) -> Tensor:
+        vectors = described @ self.basis if self.posed_features else described
+        return F.normalize(vectors, dim=-1) * math.sqrt(self.features)
+
+    def fit_basis(self, described: Tensor) -> None:
+        """Keep the main directions of `describe`'s outputs (classes, examples, width), and damp
+        those in which the examples of one class differ.
+        """
+        if self.posed_features:
+            flat = described.flatten(0, 1)
+            main = torch.linalg.eigh(flat.T @ flat)[1][:, -self.features :]
+            spread = (described - described.mean(1, keepdim=True)).flatten(0, 1) @ main
+            powers, axes = torch.linalg.eigh(spread.T @ spread)
+            self.basis.copy_(main @ axes * (powers / (powers.mean() + 1e-12) + 0.1) ** -0.25)
 
     def tokens(self, vectors: Tensor, labels: Tensor | None = None) -> Tensor:
         """SNAIL's input for vectors (..., features). Without labels (...), they are queries."""
@@ -57,7 +95,7 @@ class FewShotModel(nn.Module):
         return self.snail.chunk(self.tokens(vectors, labels), state, lengths)[1]
 
     def answer(self, vectors: Tensor, state: State) -> Tensor:
-        """Logits (episodes, queries, ways). Each query sees the examples and itself, and no other."""
+        """Logits (episodes, queries, ways). A query sees only the examples and itself."""
         return self.snail.branch(self.tokens(vectors), state)
 
     @torch.no_grad()

@@ -37,8 +37,8 @@ class Scaling(nn.Module):
 class SignalModel(Composite):
     """Residual RTF blocks between two linear maps, in the data's own units.
 
-    It averages `members` such networks. At rest, it has seen inputs at their training mean. `inputs` and `targets` name the
-    columns; `sample_rate` is set for a model of audio.
+    It averages `members` such networks. At rest, it has seen inputs at their training mean.
+    `inputs` and `targets` name the columns; `sample_rate` is set for a model of audio.
     """
 
     in_channels: int

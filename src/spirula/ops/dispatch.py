@@ -55,7 +55,7 @@ def takes_kernels(arguments: Sequence[object]) -> bool:
 def tuned(
     reference: Function,
     forward: Callable[..., Any],
-    backward: Callable[..., tuple[Tensor, ...]],
+    backward: Callable[..., Sequence[Tensor]],
     *,
     differentiable: int,
     outputs_like: Callable[..., Any],
@@ -104,7 +104,7 @@ def tuned(
         pull = torch.func.vjp(lambda *a: reference(*a, *rest), *arguments[:differentiable])[1]
         return cast(Sequence[Tensor], pull(gradients if len(gradients) > 1 else gradients[0]))
 
-    def gradients_like(*arguments: Any) -> tuple[Tensor, ...]:
+    def gradients_like(*arguments: Any) -> Sequence[Tensor]:
         inputs = arguments[len(arguments) - reference.__code__.co_argcount :]
         return tuple(x.new_empty(x.shape) for x in inputs[:differentiable])
 

@@ -153,15 +153,20 @@ class Stream:
         self._ages += steps
 
 
-def freeze(model: nn.Module) -> Layer:
-    """A copy that can stream. Of a few-shot model that is its SNAIL, which reads `model.tokens`."""
+def layer_of(model: nn.Module) -> Layer:
+    """The model itself or, of a few-shot model, its SNAIL, which reads `model.tokens`."""
     model = model.snail if isinstance(model, FewShotModel) else model
     if not isinstance(model, Layer):
         raise SpirulaError(
             f"This needs a Spirula layer or model, not a {type(model).__name__}. "
             "Put ordinary modules in a spirula.Sequential."
         )
-    frozen = copy.deepcopy(model).eval().requires_grad_(False)
+    return model
+
+
+def freeze(model: nn.Module) -> Layer:
+    """A copy that can stream."""
+    frozen = copy.deepcopy(layer_of(model)).eval().requires_grad_(False)
     frozen.check_streamable()
     return frozen
 

@@ -26,7 +26,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Jobs load on first use, the lightest first, so that no command waits for another's imports."""
+    """Jobs load on first use, the lightest first, so that commands start quickly."""
     if name in __all__:
         for home in ("signal", "few_shot", "signal_fit", "few_shot_fit", "inspection"):
             if hasattr(module := import_module(f"spirula.tasks.{home}"), name):

@@ -11,7 +11,6 @@ from torch import Tensor
 
 Indices = NDArray[np.int64]
 
-POSES = 8  # four quarter turns, mirrored or not
 _TILT, _STRETCH, _SHIFT = 0.18, 0.18, 0.18  # the largest; a shift of 1 is half the image
 
 
@@ -27,15 +26,15 @@ class Episodes(NamedTuple):
 def pick_examples(
     random: np.random.Generator, counts: Indices, classes: Indices, size: int
 ) -> Indices:
-    """(*classes.shape, size): different examples of each class, where examples are in class order."""
+    """(*classes.shape, size): different examples of each class. Examples are in class order."""
     picks = np.zeros((*classes.shape, size), np.int64)
     # Floyd's sampling, whose cost does not grow with the size of a class.
     for slot in range(size):
         top = counts[classes] - size + slot
         pick = random.integers(top + 1)
         picks[..., slot] = np.where((picks[..., :slot] == pick[..., None]).any(-1), top, pick)
-    starts: Indices = (np.cumsum(counts) - counts)[classes, None]
-    return starts + random.permuted(picks, axis=-1)
+    starts = np.cumsum(counts) - counts
+    return np.asarray(starts[classes, None] + random.permuted(picks, axis=-1))
 
 
 def draw_episodes(

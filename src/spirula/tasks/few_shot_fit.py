@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from spirula.data.classes import Classes, read_classes
 from spirula.errors import SpirulaError
 from spirula.models import SNAIL, ConvEmbedding, FewShotModel, ResNetEmbedding, load
+from spirula.models.few_shot import POSES
 from spirula.models.folder import open_as
-from spirula.tasks.episodes import POSES, Indices, distort, draw_episodes, pick_examples
+from spirula.tasks.episodes import Indices, distort, draw_episodes, pick_examples
 from spirula.tasks.few_shot import embed_all, score_episodes
 from spirula.tasks.options import FitFewShot
 from spirula.training.runner import check_options, mixed_precision, rise_and_fall, seeded, train
 from spirula.training.soap import SOAP
 
-_POOL_PIXELS = 384 * 28 * 28  # embedded in one step
+_BATCH_PIXELS, _POOL_BATCHES = 384 * 28 * 28, 32
 _SHARPNESS = 16.0  # of cosines, in the embedding's own loss
 _EPISODES, _QUERIES = 12, 3  # in a step, and for each class
 _MOST_STEPS, _EPOCHS = 20_000, 400
@@ -28,7 +29,7 @@ _MOST_STEPS, _EPOCHS = 20_000, 400
 def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> FewShotModel:
     """Train a model, and return the best weights, which are also saved in `options.out`.
 
-    `embedding` replaces the built-in ones: any module from a batch of examples to (batch, features).
+    `embedding` replaces the built-in ones: any module from examples to (batch, features).
     """
     options = options.with_preset()
     check_options(options)
@@ -50,11 +51,13 @@ class _FewShotTask:
         self.examples = torch.from_numpy(self.training.examples)
         self.fingerprint = f"{zlib.crc32(np.ascontiguousarray(self.training.examples).data):08x}"
         self.poses = POSES if self.examples.dim() == 4 and options.turns else 1
-        self.pool = max(16, min(384, _POOL_PIXELS // self.examples[0, 0].numel()))
+        self.pool: Tensor | None = None
+        self.held_vectors: Tensor | None = None
+        self.batch = max(16, min(384, _BATCH_PIXELS // self.examples[0, 0].numel()))
         self.model = _build(options, embedding, self.examples[:2])
         is_trainable = any(weight.requires_grad for weight in self.model.embedding.parameters())
         self.share = options.embedding_share * is_trainable
-        passes = _EPOCHS * len(self.examples) // self.pool
+        passes = _EPOCHS * len(self.examples) // self.batch
         self.default_steps = min(_MOST_STEPS if self.share else 3000, 500 + passes)
 
     def optimizer(self) -> torch.optim.Optimizer:
@@ -72,16 +75,21 @@ class _FewShotTask:
 
     def loss(self, random: np.random.Generator, done: float) -> Tensor:
         if done < self.share:
-            return _nearest_example_loss(self._embed_pool(random, self.pool // 2, 2))
-        self.model.embedding.eval()
-        with torch.no_grad():
-            pool = self._embed_pool(
-                random, 2 * self.options.ways + 8, self.options.shots + _QUERIES
-            )
-        return self._episode_loss(random, pool)
+            examples, shape = self._draw(random, self.batch // 2, 2)
+            with mixed_precision(examples.device, self.options.precision):
+                vectors = self.model.embedding(examples)
+            return _nearest_example_loss(F.normalize(vectors.float(), dim=1).unflatten(0, shape))
+        if self.pool is None:
+            self.pool = self._embed_pool()
+        return self._episode_loss(random, self.pool)
 
-    def _embed_pool(self, random: np.random.Generator, classes: int, size: int) -> Tensor:
-        """(classes, size, features), or fewer. An image in another pose is of another class."""
+    def _draw(
+        self, random: np.random.Generator, classes: int, size: int
+    ) -> tuple[Tensor, tuple[int, ...]]:
+        """Examples of up to so many classes, in a row, and their (classes, size).
+
+        An image in another pose is of another class.
+        """
         counts, choices = self.training.counts, len(self.training.counts) * self.poses
         poses, chosen = np.divmod(random.choice(choices, min(classes, choices), False), len(counts))
         picks = pick_examples(random, counts, chosen, min(size, counts[chosen].min()))
@@ -89,8 +97,19 @@ class _FewShotTask:
         if examples.dim() == 4:
             each = torch.from_numpy(poses.repeat(picks.shape[1]))
             examples = distort(examples / 255, each, self.options.distortion)
-        with mixed_precision(examples.device, self.options.precision):
-            return self.model.embed(examples).unflatten(0, picks.shape)
+        return examples, picks.shape
+
+    @torch.no_grad()
+    def _embed_pool(self) -> Tensor:
+        """(classes, size, features). The embedding is now fixed, so one pool serves throughout."""
+        size = 2 * (self.options.shots + _QUERIES)
+        classes = max(self.options.ways, _POOL_BATCHES * self.batch // size)
+        with seeded(self.options.seed):  # a resumed run makes the same pool
+            examples, shape = self._draw(np.random.default_rng(self.options.seed), classes, size)
+        self.model.embedding.eval()
+        described = torch.cat([self.model.describe(part) for part in examples.split(self.batch)])
+        self.model.fit_basis(described.unflatten(0, shape))
+        return self.model.reduce(described).view(*shape, -1)
 
     def _episode_loss(self, random: np.random.Generator, pool: Tensor) -> Tensor:
         classes, size, features = pool.shape
@@ -103,10 +122,10 @@ class _FewShotTask:
 
         # Shuffled and flipped features keep every distance, and leave no class to memorise.
         signs = torch.randn(features).sign().to(pool)
-        vectors = pool.flatten(0, 1)[:, torch.randperm(features)] * signs
-        # The embedding knows its training classes too well. Noise makes them as hard as new ones.
-        noise = torch.randn_like(vectors) * self.options.noise * random.random()
-        vectors = F.normalize(vectors + noise, dim=1) * features**0.5
+        order = torch.randperm(features)
+        support, queries = (
+            pool.flatten(0, 1)[picks][..., order] * signs for picks in (support, queries)
+        )
         # Some episodes stop early, so that classes have unequal counts.
         lengths = torch.randint(ways * shots // 2, 3 * ways * shots, (_EPISODES,)).clamp(
             1, ways * shots
@@ -114,18 +133,21 @@ class _FewShotTask:
         read = (torch.arange(ways * shots) < lengths[:, None]).to(pool.device)
         known = (F.one_hot(labels, most) * read[..., None]).any(1)
 
-        state = self.model.remember(vectors[support], labels, lengths=lengths)
-        logits = self.model.answer(vectors[queries], state).masked_fill(~known[:, None], -1e4)
+        state = self.model.remember(support, labels, lengths=lengths)
+        logits = self.model.answer(queries, state).masked_fill(~known[:, None], -1e4)
         answers = answers.masked_fill(~known.gather(1, answers), -100)
         return F.cross_entropy(logits.flatten(0, 1), answers.flatten())
 
     def validate(self) -> dict[str, float]:
-        vectors, counts = embed_all(self.model, self.held_out.examples), self.held_out.counts
+        vectors, counts = self.held_vectors, self.held_out.counts
+        if vectors is None:
+            vectors = embed_all(self.model, self.held_out.examples)
+            self.held_vectors = None if self.pool is None else vectors
         ways = min(self.options.ways, len(counts))
         errors = {
             shots: 1
             - score_episodes(
-                self.model, vectors, counts, 10_000 // (ways * shots), ways, shots
+                self.model, vectors, counts, 20_000 // (ways * shots), ways, shots
             ).mean()
             for shots in sorted({1, self.options.shots})
         }
@@ -134,9 +156,9 @@ class _FewShotTask:
 
 
 def _nearest_example_loss(pool: Tensor) -> Tensor:
-    """Each column of pool (classes, size, features) is in turn a one-shot support for the others."""
-    classes, size, features = pool.shape
-    logits = torch.einsum("cif,djf->ijcd", pool, pool) * (_SHARPNESS / features)
+    """Each column of pool (classes, size, features) is in turn the support for the others."""
+    classes, size, _ = pool.shape
+    logits = torch.einsum("cif,djf->ijcd", pool, pool) * _SHARPNESS
     pairs = logits[~torch.eye(size, dtype=torch.bool, device=pool.device)]
     answers = torch.arange(classes, device=pool.device).repeat(len(pairs))
     return F.cross_entropy(pairs.flatten(0, 1), answers)
@@ -195,10 +217,11 @@ def _build(options: FitFewShot, embedding: nn.Module | None, sample: Tensor) -> 
         raise SpirulaError(
             f"The embedding must return (batch, features), not {tuple(vectors.shape)}."
         )
-    ways, features = options.ways, vectors.shape[1]
+    posed = vectors.shape[1] if sample.dim() == 4 and options.turns else 0
+    ways, features = options.ways, posed * 3 // 2 or vectors.shape[1]
     attention = f"attention({features + 16}, {max(32, ways)})"
     stack = options.stack or f"{attention} tc(16) {attention} tc(16) {attention}"
     snail = SNAIL(features + ways, ways, ways * options.shots + 1, stack, temporal=options.temporal)
-    model = FewShotModel(embedding, snail, sample.shape[1:])
+    model = FewShotModel(embedding, snail, sample.shape[1:], posed)
     model.start_as_matcher()
     return model

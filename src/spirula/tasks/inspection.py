@@ -15,6 +15,7 @@ from spirula.errors import SpirulaError
 from spirula.layers import RTF, AttentionBlock, Layer
 from spirula.models import FewShotModel, SignalModel
 from spirula.models.folder import METRICS, Location, open_as
+from spirula.stream.stream import layer_of
 from spirula.tasks import pictures
 from spirula.tasks.episodes import pick_examples
 from spirula.tasks.few_shot import embed_all, read_for
@@ -38,7 +39,7 @@ def inspect_model(
     `input`, `target` and `rows`; for a few-shot model, `split`.
     """
     found = open_as(nn.Module, model)
-    layer = copy.deepcopy(found.snail if isinstance(found, FewShotModel) else open_as(Layer, found))
+    layer = copy.deepcopy(layer_of(found))
     layer = layer.cpu().eval().requires_grad_(False)
     filters = [module for module in layer.modules() if isinstance(module, RTF)]
     poles, zeros = _roots(filters)

@@ -75,7 +75,7 @@ class FitFewShot(Training):
     split: Path | None = None
     """A list of the classes to train on, one a line."""
     validation: Path | None = None
-    """A .txt list, or other data, of the classes that pick the best weights. By default, an eighth."""
+    """A .txt list or other data: the classes that pick the best weights. By default, an eighth."""
     preset: Literal["drawings", "mini-imagenet"] = "drawings"
     """Fills in the next four."""
     embedding: str | None = None
@@ -88,17 +88,15 @@ class FitFewShot(Training):
     """SNAIL's blocks, such as "attention(64, 32) tc(128) attention(256, 128)"."""
     temporal: Literal["tc", "rtf"] = "tc"
     """What the stack's tc() blocks are made of."""
-    embedding_share: float = 0.85
+    embedding_share: float = 0.9
     """The first part of the run trains the embedding, and the rest trains SNAIL."""
     distortion: float = 1.0
     """How much training images are warped at random."""
-    noise: float = 1.0
-    """The most noise added to the vectors that SNAIL trains on."""
     learning_rate: float = 0.008
     """The embedding's highest rate."""
     weight_decay: float = 0.05
     """The embedding's."""
-    snail_learning_rate: float = 0.001
+    snail_learning_rate: float = 0.0002
     """SNAIL's highest rate."""
     precision: Precision = "auto"
     """Of the embedding in training. auto is bfloat16 where the processor has it."""
@@ -119,7 +117,6 @@ class FitFewShot(Training):
         for name, most in (
             ("embedding_share", 1),
             ("distortion", 3),
-            ("noise", 9),
             ("weight_decay", 9),
         ):
             check_between(name, getattr(self, name), 0, most)

@@ -14,6 +14,7 @@ import rich.console
 import rich.progress
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
@@ -113,6 +114,8 @@ def train(task: Task, options: Training) -> list[dict[str, float]]:
             losses.append(loss.detach())
             if progress.step:  # the first step may compile kernels
                 progress.seconds += time.monotonic() - clock
+            if accelerator.num_processes > 1:  # all must agree on when to stop
+                progress.seconds = broadcast_object_list([progress.seconds])[0]
             progress.step, clock = progress.step + 1, time.monotonic()
             if int(fraction() * task.validations) > int(done * task.validations):
                 mean = torch.stack(losses).mean().item()

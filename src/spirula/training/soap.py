@@ -15,7 +15,7 @@ _LARGEST_SIDE = 640  # longer sides of a matrix are not rotated
 
 
 class SOAP(torch.optim.Optimizer):
-    """A weight is a matrix of its first axis by the rest. Its bases change every `refresh` steps."""
+    """A weight counts as a matrix: its first axis by the rest. Bases last `refresh` steps."""
 
     def __init__(
         self,

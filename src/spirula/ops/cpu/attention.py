@@ -12,6 +12,8 @@ from spirula.ops.cpu.matmul import panel_shape, product
 from spirula.ops.cpu.runtime import array
 from spirula.ops.cpu.simd import lanes, largest, load, splat, store, total
 
+Job = tuple[int, int, int, int]  # a range of (row, head) pairs; a first block and a step
+
 QUERIES = 48
 _SLACK = 16  # a row of scores may be overrun by one vector
 
@@ -69,7 +71,7 @@ def read_block(
 
 @kernel
 def _attend(
-    qkv: Array, first: Array, heads: int, key_size: int, read: Array, job: tuple[int, int, int, int],
+    qkv: Array, first: Array, heads: int, key_size: int, read: Array, job: Job,
     scores: Array, panel: Array,
 ) -> None:  # fmt: skip
     queries, width = first.shape[1], read.shape[2] // heads
@@ -90,7 +92,7 @@ def _attend(
 @kernel
 def _attend_backward(
     dread: Array, qkv: Array, first: Array, heads: int, key_size: int, dqkv: Array,
-    job: tuple[int, int, int, int], scores: Array, dscores: Array, panel: Array,
+    job: Job, scores: Array, dscores: Array, panel: Array,
 ) -> None:  # fmt: skip
     queries, width, size = first.shape[1], dread.shape[2] // heads, lanes(qkv)
     offset = qkv.shape[1] - queries
@@ -122,9 +124,6 @@ def _attend_backward(
                     store(gradient, at, load(weight, at) * (load(gradient, at) - mean) * scale)
             product(dweights, k[seen], dq[asking], False, panel)
             product(dweights.T, q[asking], dk[seen], True, panel)
-
-
-Job = tuple[int, int, int, int]  # a range of (row, head) pairs; a first block and a step
 
 
 def _jobs(qkv: Tensor, first: Tensor, heads: int) -> list[Job]:

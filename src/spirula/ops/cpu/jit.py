@@ -1,12 +1,14 @@
 """How kernels are compiled and cached."""
 
 import contextlib
+import logging
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -15,6 +17,25 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels allocate nothing, so they can do without Numba's atomic reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+class _FirstCompilation(event.Listener):  # type: ignore[misc]
+    """Says once why the process waits. Kernels that come from the cache raise no event."""
+
+    has_spoken = False
+
+    def on_start(self, compilation: Any) -> None:
+        module = compilation.data["dispatcher"].py_func.__module__
+        if not self.has_spoken and module.startswith("spirula."):
+            self.has_spoken = True
+            logging.getLogger("spirula").warning(
+                "Spirula is compiling CPU kernels. They are cached, so this happens once."
+            )
+
+    def on_end(self, compilation: Any) -> None: ...
+
+
+event.register("numba:compile", _FirstCompilation())
 
 
 def kernel(function: Function) -> Function:

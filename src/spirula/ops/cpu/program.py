@@ -43,7 +43,7 @@ class Program:
     def __call__(self, x: Tensor) -> Tensor:
         """x is a float32 or float64 CPU tensor of (batch, in_width) or (batch, time, in_width)."""
         x, shape, batch = x.contiguous(), x.shape, self._batch
-        if shape[0] != batch or shape[-1] != self.in_width:
+        if not 2 <= len(shape) <= 3 or shape[0] != batch or shape[-1] != self.in_width:
             raise SpirulaError(
                 f"Expected {batch} rows of {self.in_width} channels, not {tuple(shape)}."
             )
@@ -54,15 +54,17 @@ class Program:
             self._make_room(time)
         call = x.data_ptr(), y.data_ptr(), x.dtype is torch.float64, time
         if batch > 1 and (threads := runtime.threads_for(self._cycles * batch * time)) > 1:
-            runtime.run(
-                lambda rows: machine.execute(
-                    self._code, *runtime.scratch(self._dtype, self._work.shape), *call, *rows
-                ),
-                runtime.split(batch, threads),
-            )
+            self._run_on_threads(call, threads)
         elif time:
             machine.execute(self._code, self._work, *call, 0, batch)
         return y
+
+    def _run_on_threads(self, call: tuple[int, int, bool, int], threads: int) -> None:
+        def work(rows: tuple[int, int]) -> None:
+            (space,) = runtime.scratch(self._dtype, self._work.shape)
+            machine.execute(self._code, space, *call, *rows)
+
+        runtime.run(work, runtime.split(self._batch, threads))
 
     def reset(self, rows: Array) -> None:
         for part in self.state:
@@ -178,7 +180,7 @@ def _aligned_copy(values: Array) -> Array:
 
 
 def _assign_slots(graph: Graph, lanes: int) -> tuple[dict[Node, Slot], int]:
-    """Slices are views, and concatenations grow their first input in place. Dead slots are reused."""
+    """Slices are views, a concatenation grows its first input, and dead slots are reused."""
     owner: dict[Node, tuple[Node, int]] = {}
     widths: dict[Node, int] = {}
     last_use: dict[Node, Node] = {}
