@@ -3,6 +3,8 @@
 import bisect
 import copy
 import itertools
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,13 +13,14 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import psutil
+import soundfile
 import torch
 from common import print_machine, print_row, print_target, side_by_side
 from plain_stream import PlainStream
 from pytorch_tcn import TCN
 from torch import Tensor, nn
 
-from spirula import RTF, SNAIL, SignalModel, Stream, export_onnx
+from spirula import RTF, SNAIL, SignalModel, Stream, export_onnx, save
 
 RATE, BLOCKS = 48_000, (1, 64, 512)
 Advance = Callable[[Tensor], object]
@@ -184,6 +187,21 @@ def check_endurance() -> None:
     print(f"Silence takes {mean:.2f} of sound's time, and {worst:.2f} in the slowest stretch.")
 
 
+def check_long_file() -> None:
+    peaks, random = [], np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        save(signal_model(16, 4, 16), f"{folder}/model")
+        for minutes in (1, 60):
+            with soundfile.SoundFile(f"{folder}/in.wav", "w", RATE, 1, "PCM_16") as audio:
+                for _ in range(minutes):
+                    audio.write(random.integers(-9999, 9999, 60 * RATE, np.int16))
+            program = f"spirula.cli.main('run model in.wav --out {minutes}.wav'.split())"
+            report = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+            command = [sys.executable, "-c", f"import spirula.cli; {program}; {report}"]
+            peaks.append(int(subprocess.check_output(command, cwd=folder).split()[-1]) / 1024)
+    print(f"`spirula run` peaks at {peaks[0]:.0f} MiB on a minute, {peaks[1]:.0f} MiB on an hour.")
+
+
 def compare_prefill() -> None:
     models = {**MODELS, "RTF(64, 1024)": lambda: RTF(64, 1024, 16384)}
     for name, make in models.items():
@@ -203,4 +221,5 @@ if __name__ == "__main__":
         compare_runtimes()
         compare_prefill()
         check_endurance()
+        check_long_file()
         compare_deadlines()

@@ -59,7 +59,7 @@ def test_a_formula_stays_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("a.flac", "must end in"), ("a.wav", "sample rate"), ("a.csv", "exists")]
+    ("name", "message"), [("a.mp3", "must end in"), ("a.wav", "sample rate"), ("a.csv", "exists")]
 )
 def test_a_refused_write_consumes_nothing(tmp_path, name, message):
     (tmp_path / "a.csv").touch()

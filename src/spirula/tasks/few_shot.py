@@ -68,14 +68,23 @@ def run_fewshot(
         for name, example in zip(classes.names, examples, strict=True):
             if example is not None:
                 learner.learn(example, name)
+    _check_kind(learner.model, Path(queries))
     batches = read_queries(Path(queries), size=shape[-1], channels=shape[0])
     answers = ((names, learner.probabilities(batch).numpy()) for names, batch in batches)
     return write_predictions(Path(out), classes.names, answers, overwrite=overwrite)
 
 
 def read_for(model: FewShotModel, data: Location, split: Location | None, fewest: int) -> Classes:
+    _check_kind(model, Path(data))
     shape, listed = model.example_shape, None if split is None else Path(split)
     return read_classes(Path(data), size=shape[-1], channels=shape[0], split=listed, fewest=fewest)
+
+
+def _check_kind(model: FewShotModel, data: Path) -> None:
+    takes_vectors = len(model.example_shape) == 1
+    if takes_vectors != (data.suffix.lower() == ".npz"):
+        wanted = "an .npz file of vectors" if takes_vectors else "images"
+        raise SpirulaError(f"This model takes {wanted}, and {data} is not that.")
 
 
 @torch.no_grad()

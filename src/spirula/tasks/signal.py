@@ -1,5 +1,6 @@
 """Using a signal model on files and pipes: scoring it in free run, and streaming it."""
 
+import copy
 import sys
 from collections.abc import Iterator, Sequence
 from io import BufferedIOBase
@@ -84,11 +85,14 @@ def _free_run(
         warmup = 0
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def infer_past(model: SignalModel, x: Tensor, y: Tensor) -> Tensor:
     """The likeliest unseen inputs (time, channels) before x, given the outputs y that followed.
 
     Searching over inputs, not over states, keeps the model among the states it was trained in.
     """
+    model, x, y = copy.deepcopy(model).cpu().requires_grad_(False), x.clone(), y.clone()
     scaling, length = model.input_scaling, int(model.trunc_len * SETTLING)
     noise = x.new_zeros(1 + length, x.shape[1], requires_grad=True)
     search = torch.optim.LBFGS(
