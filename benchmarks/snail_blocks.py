@@ -80,6 +80,15 @@ def compare_training(snail: ModuleType) -> None:
         print_target(f"{name}, least lead", min(column), least=1)
 
 
+def show_attention_memory() -> None:
+    layer, peaks = AttentionBlock(64, 16, 200), []
+    for length in (4096, 16384):
+        step = training_step(layer, torch.randn(1, length, 64))
+        step()
+        peaks.append(f"{peak_bytes(step) / 1e6:.0f} MB at length {length}")
+    print("Attention with keys of 16 and values of 200 peaks at", " and ".join(peaks))
+
+
 @torch.inference_mode()
 def compare_steps(snail: ModuleType, filters: int) -> None:
     blocks = (
@@ -112,6 +121,7 @@ def main(reference: Path) -> None:
     """
     print_machine()
     compare_training(published(reference).snail)
+    show_attention_memory()
     for filters in (16, 32, 128):
         compare_steps(published(reference).snail, filters)
 

@@ -49,7 +49,7 @@ def test_initialisations(init, bound):
         (lambda f, x: Stream(f, 3).chunk(x), "Expected 3 rows"),
         (lambda f, x: Stream(f, 2).step(x[:, 0].long()), "floating-point"),
         (lambda f, x: Stream(f, 2).reset([2]), "among 2 rows"),
-        (lambda f, x: Stream(nn.Sequential(f)), "spirula.Sequential"),
+        (lambda f, x: Stream(nn.ModuleList([f])), "spirula.Sequential"),
         (lambda f, x: Stream(RTF(2, 1, 4, bidirectional=True)), "bidirectional"),
         (lambda f, x: RTF.from_reference({}, 4), "'ab'"),
         (lambda f, x: RTF.from_coefficients([1], [0, 1], 4), "first coefficient"),
@@ -81,7 +81,7 @@ def test_sequential_knows_its_sizes_and_takes_tokens():
     model = trained(Sequential(nn.Embedding(9, 4), RTF(4, 2, 8), nn.Linear(4, 6), nn.GLU()))
     assert (model.out_channels, model.receptive_field, len(model)) == (3, math.inf, 4)
     assert Sequential(nn.Tanh()).receptive_field == 1
-    tokens, stream = torch.randint(9, (2, 5)), Stream(model, 2)
+    tokens, stream = torch.randint(9, (2, 5)), Stream(nn.Sequential(*model), 2)
     expected = model(tokens)
     assert_near(model.step(tokens[:, 0], model.init_state(2))[0], expected[:, 0], 1e-5)
     assert_near(torch.stack([stream.step(t) for t in tokens.T], dim=1), expected, 1e-5)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from spirula import ops
 from spirula.errors import SpirulaError, check_count
 from spirula.files import atomic_path
-from spirula.layers import RTF, Layer
+from spirula.layers import RTF, Layer, Sequential
 from spirula.layers.base import check_input
 from spirula.models import FewShotModel, SignalModel
 from spirula.models.folder import Location
@@ -156,6 +156,7 @@ class Stream:
 def layer_of(model: nn.Module) -> Layer:
     """The model itself or, of a few-shot model, its SNAIL, which reads `model.tokens`."""
     model = model.snail if isinstance(model, FewShotModel) else model
+    model = Sequential(*model) if type(model) is nn.Sequential else model
     if not isinstance(model, Layer):
         raise SpirulaError(
             f"This needs a Spirula layer or model, not a {type(model).__name__}. "
