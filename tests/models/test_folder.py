@@ -19,6 +19,7 @@ from spirula import (
     load,
     save,
 )
+from spirula.models.blueprint import build
 
 MODELS = {
     "layer": lambda: trained(RTF(5, 3, 9, num_a=1, bidirectional=True, ceiling=9)).double(),
@@ -81,10 +82,10 @@ def test_an_interrupted_save_leaves_the_old_model(tmp_path, monkeypatch, renames
     [
         (lambda c: c.update(format_version=2), "format version 2"),
         (lambda c: c.pop("model"), "damaged"),
-        (lambda c: c.update(weights="other"), "missing or damaged"),
-        (lambda c: c["model"].update(type="os.system"), "no module type"),
-        (lambda c: c["model"]["arguments"].update(d_model=10**9), "cannot be loaded"),
-        (lambda c: c["model"]["arguments"].update(trunc_len=6), "trunc_len=4"),
+        (lambda c: c.update(weights="other"), "damaged"),
+        (lambda c: c["model"].update(type="os.system"), "edited"),
+        (lambda c: c["model"]["arguments"].update(d_model=10**9), "edited"),
+        (lambda c: c["model"]["arguments"].update(trunc_len=6), "edited"),
     ],
 )
 def test_an_edited_config_is_refused(tmp_path, edit, message):
@@ -109,3 +110,20 @@ def test_an_unknown_module_is_refused_before_writing(tmp_path):
     with pytest.raises(SpirulaError, match="Cannot save a Hardswish"):
         save(Sequential(nn.Hardswish()), tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+def test_a_model_that_could_not_be_loaded_replaces_nothing(tmp_path):
+    model = SNAIL(2, 2, 4, "tc(2)")
+    save(model, tmp_path)
+    model.network.add_module("1", nn.Linear(6, 9))
+    with pytest.raises(SpirulaError, match="renamed or replaced"):
+        save(model, tmp_path, overwrite=True)
+    assert load(tmp_path).network[1].out_features == 2
+
+
+@pytest.mark.parametrize(
+    "blueprint", [{"type": "os.system"}, {"type": "torch.Linear", "arguments": {"device": "cpu"}}]
+)
+def test_only_listed_classes_and_arguments_are_built(blueprint):
+    with pytest.raises(SpirulaError, match=r"no module type|takes no device"):
+        build(blueprint)

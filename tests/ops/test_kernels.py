@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import assert_near, random_masks
 
-from spirula import ops
+from spirula import SpirulaError, ops
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 MASKS = pytest.mark.parametrize(("padded", "resets"), [(0, 0), (1, 0), (0, 1), (1, 1)])
@@ -195,3 +195,22 @@ def test_pooled_convolution(shape, width, dtype):
     assert not torch.equal(results[0][1], results[1][1]) or width == 1
     for actual, expected in zip(*results, strict=True):
         assert_near(actual, expected, 20 * tolerance_of(dtype))
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "rest"),
+    [
+        (ops.linear, [(2, 3), (4, 5), (4,)], ()),
+        (ops.gated_sum, [(2, 3), (2, 2), (2,)], ()),
+        (ops.pooled_convolution, [(1, 3, 4, 4), (8, 1, 3, 3)], ()),
+        (ops.convolve, [(1, 9, 4), (1, 2, 9)], ()),
+        (ops.folded_kernel, [(2, 3), (4, 3), (1,)], (8, 8, torch.float32)),
+        (ops.stable_denominator, [(4, 3), (1,)], (6.0,)),
+        (ops.recur, [(2, 5, 3), (3, 3), (3, 2), (1, 2, 3)], ()),
+        (ops.dense_stack, [(1, 4, 3), (24,), (1, 2)], (1,)),
+        (ops.attend, [(1, 4, 8), (1, 4)], (1, 4)),
+    ],
+)
+def test_kernels_refuse_shapes_that_do_not_fit(op, shapes, rest):
+    with pytest.raises(SpirulaError, match="Expected"):
+        op(*map(torch.zeros, shapes), *rest)

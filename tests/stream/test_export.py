@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import scipy.signal
 import torch
 from helpers import assert_near, spirula, trained, unstable_rtf
 from test_stream import MODELS as STREAMED
@@ -22,7 +23,14 @@ def scaled_signal_model():
     return model
 
 
+def clustered_poles():
+    b, a = scipy.signal.butter(8, 0.05)
+    return RTF.from_coefficients(np.tile(b, (5, 1)), a, 4096)
+
+
 MODELS = {
+    "clustered poles": clustered_poles,
+    "wrapped": lambda: Sequential(nn.Dropout(), nn.Tanh(), STREAMED["signal"](), nn.Tanh()),
     "layer": lambda: trained(RTF(5, 40, 64)),
     "signal": scaled_signal_model,
     "snail": lambda: SNAIL(5, 3, 16, "tc(4) attention(6, 9, 3) tc(2)", window=20),
@@ -39,6 +47,20 @@ def test_the_state_feeds_back_for_thousands_of_steps(name, block, tmp_path):
     onnx.checker.check_model(path, full_check=True)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
 
+    assert_near(streamed(path, x, block), model(x), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["layer", "snail"])
+def test_a_late_nan_stays_late(name, tmp_path):
+    model, x = MODELS[name](), torch.randn(2, 16, 5)
+    x[0, 5, 2] = torch.nan
+    export_onnx(model, tmp_path / "model.onnx", block=8)
+    np.testing.assert_allclose(
+        streamed(tmp_path / "model.onnx", x, 8), model(x).detach(), atol=1e-3
+    )
+
+
+def streamed(path, x, block):
     session, outputs = onnxruntime.InferenceSession(path), []
     state = {
         slot.name: np.zeros((2, *slot.shape[1:]), "f8" if "double" in slot.type else "f4")
@@ -50,7 +72,7 @@ def test_the_state_feeds_back_for_thousands_of_steps(name, block, tmp_path):
         )
         outputs.append(y)
         state = dict(zip(state, rest, strict=True))
-    assert_near(np.concatenate(outputs, axis=1), model(x), 1e-4)
+    return np.concatenate(outputs, axis=1)
 
 
 @pytest.mark.parametrize(

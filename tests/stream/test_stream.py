@@ -195,3 +195,20 @@ def test_a_late_nan_stays_late():
     assert_near(stream.chunk(x)[:, :10], model(x[:, :10]), 1e-5)
     stream.reset()
     assert_near(stream.chunk(x[:, :10]), model(x[:, :10]), 1e-5)
+
+
+def test_what_a_stream_would_skip_is_refused():
+    hooked = RTF(2, 2, 8)
+    hooked.register_forward_hook(lambda _, __, y: 2 * y)
+    with pytest.raises(SpirulaError, match="hook"):
+        Stream(Sequential(hooked))
+    with pytest.raises(SpirulaError, match="even number"):
+        Stream(Sequential(nn.Linear(3, 5), nn.GLU()))
+
+
+def test_modules_of_different_types():
+    model, x = (
+        Sequential(RTF.from_coefficients([1], [1, -0.5], 16), nn.PReLU()),
+        torch.randn(1, 9, 1),
+    )
+    assert_near(Stream(model).chunk(x.numpy().astype(">f4")), model(x), 1e-6)

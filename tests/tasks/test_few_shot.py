@@ -180,6 +180,7 @@ def test_the_mini_imagenet_preset():
         ("fit fewshot train --stack lstm(3) --out m", "lstm(3)"),
         ("fit fewshot train --embedding vgg --out m", "vgg"),
         ("eval model new.npz", "takes images"),
+        ("fit fewshot v.npz --image-size 9 --out m", "image_size cannot be set"),
         ("eval model new", "too few for 4 ways"),
         ("eval model train --ways 5", "at most 4"),
         ("eval model train --rows 0:5", "--rows does not apply"),

@@ -139,6 +139,7 @@ def test_minutes_end_the_run(tmp_path):
     [
         ("fit signal data.csv --input x --target y --out m", "'u', 'y'"),
         ("fit signal data.csv --input y --target y --out m", "both an input and a target"),
+        ("fit signal data.csv --input Y --target y --out m", "both an input and a target"),
         ("fit signal data.csv --out m", "--input and --target"),
         ("fit signal gap.csv --input u --target y --out m", "row 1"),
         ("fit signal none.csv --input u --target y --out m", "does not exist"),
@@ -226,8 +227,12 @@ def test_flac_keeps_its_rate_and_never_clips(capsys, tmp_path):
         ("--raw f32le", np.float32([3, -0.5]).tobytes(), np.float32([6, -1]).tobytes(), ""),
         ("--raw s16le", np.int16([20_000]).tobytes(), b"", "would clip"),
         ("--raw s16le", b"\1\0\1", b"\2\0", "inside sample 1"),
-        ("", b"1\r\n\n2.5,\n-3", b"2.0\n5.0\n-6.0\n", ""),
+        ("", b"\n1\r\n2.5,\n-3", b"2.0\n5.0\n-6.0\n", ""),
         ("", b"1\n1,5\n", b"2.0\n", "Data row 1"),
+        ("", b"1\n\n2\n", b"2.0\n", "Data row 1 of the pipe is empty"),
+        ("", b"1e300\n", b"", "overflows"),
+        ("--input u", b"# y,u\n1,2\n\n", b"4.0\n", ""),
+        ("--input u", b"1\n", b"", "no header"),
         ("", b"1\nnan\n", b"2.0\n", "Data row 1"),
     ],
 )

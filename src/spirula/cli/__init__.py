@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has had enough; nothing may be flushed to it at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (SpirulaError, OSError) as error:
+    except (SpirulaError, OSError, MemoryError) as error:
         print(f"spirula: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

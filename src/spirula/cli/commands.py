@@ -176,8 +176,6 @@ class Inspect(_Targets, _OnModel):
         from spirula import tasks
 
         out, flags = self.out or Path(f"{self.model.resolve().name}.png"), self.open()[1]
-        if flags and self.data is None:
-            raise SpirulaError(f"--{min(flags)} needs data to apply to.")
         facts = tasks.inspect_model(
             self.model, out, data=self.data, overwrite=self.overwrite, **flags
         )

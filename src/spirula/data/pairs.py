@@ -5,12 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from spirula.data import records
+from spirula.data.selection import Block, loose
 from spirula.errors import SpirulaError
-
-Block = NDArray[np.float64]
 
 
 class Pair:
@@ -35,8 +33,17 @@ class Pair:
                 )
         elif not inputs or not targets:
             raise SpirulaError(f"Name the columns of {path} to use, with --input and --target.")
-        elif both := [name for name in targets if name in inputs]:
+        elif both := [name for name in targets if self._is_input(name)]:
             raise SpirulaError(f"{both[0]!r} is both an input and a target.")
+
+    def _is_input(self, target: str) -> bool:
+        """Names that differ only in case may be one column, or two."""
+
+        def start(name: str) -> Block:
+            return next(records.read_blocks(self.path, [name], self.rows))
+
+        twins = (name for name in self.inputs if loose(name) == loose(target))
+        return any(np.array_equal(start(name), start(target)) for name in twins)
 
     def read(self) -> tuple[Block, Block]:
         """Inputs and targets, each (time, channels)."""

@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from spirula.data.header import NUMBER
-from spirula.data.selection import Block, check_finite, check_unclipped, find_column
+from spirula.data.header import NUMBER, find_header
+from spirula.data.selection import Block, check_finite, check_unclipped
 from spirula.errors import SpirulaError
 
 Raw = Literal["f32le", "s16le"]
@@ -35,26 +35,33 @@ def read_raw(pipe: BufferedIOBase, channels: int, raw: Raw) -> Iterator[Block]:
         )
 
 
-def read_lines(pipe: BufferedIOBase, channels: int, names: Sequence[str]) -> Iterator[Block]:
+def read_lines(
+    pipe: BufferedIOBase, channels: int, names: Sequence[str], needs_header: bool
+) -> Iterator[Block]:
     """Each line has one number for each channel, unless a first line names more columns."""
-    chosen, width, count, is_first = list(range(channels)), channels, 0, True
+    chosen, width, count, is_first, has_gap = list(range(channels)), channels, 0, True, False
     for lines in _arriving_lines(pipe):
-        rows = []
-        for line in filter(str.strip, lines):
+        rows: list[list[float]] = []
+        for line in lines:
+            if not line.strip():
+                has_gap = width == 1 and not is_first  # as in a file, if a number follows
+                continue
             cells = _cells(line)
-            if is_first and len(names) == channels and not any(map(_is_number, cells)):
-                chosen, width = [find_column(_NAME, cells, name) for name in names], len(cells)
-            elif len(cells) == width and all(_is_number(cells[index]) for index in chosen):
+            if is_first and names and (needs_header or not any(map(_is_number, cells))):
+                header = find_header(_NAME, [line], names)
+                chosen, width = header.chosen, header.named_width
+            elif not has_gap and len(cells) == width and all(_is_number(cells[i]) for i in chosen):
                 rows.append([float(cells[index]) for index in chosen])
             else:
-                yield np.array(rows).reshape(-1, channels)
+                yield np.array(rows).reshape(-1, len(chosen))
+                found = "empty" if has_gap else repr(line.strip()[:60])
                 raise SpirulaError(
-                    f"Data row {count + len(rows)} of the pipe is {line.strip()[:60]!r}. It must "
-                    f"have {width} cells, with a finite number and a decimal point for each input."
+                    f"Data row {count + len(rows)} of the pipe is {found}. It must have {width} "
+                    "cells, with a finite number and a decimal point for each input."
                 )
             is_first = False
         count += len(rows)
-        yield np.array(rows).reshape(-1, channels)
+        yield np.array(rows).reshape(-1, len(chosen))
 
 
 def write_pipe(pipe: BufferedIOBase, blocks: Iterable[Block], raw: Raw | None) -> int:
@@ -75,10 +82,10 @@ def write_pipe(pipe: BufferedIOBase, blocks: Iterable[Block], raw: Raw | None) -
 def _arriving_lines(pipe: BufferedIOBase) -> Iterator[list[str]]:
     waiting = b""
     while arrived := pipe.read1(_READ_BYTES):
-        whole, _, waiting = (waiting + arrived).rpartition(b"\n")
+        whole, end, waiting = (waiting + arrived).rpartition(b"\n")
         if len(waiting) > _LONGEST_LINE:
             raise SpirulaError("The pipe has a line of over 1 MiB. For raw samples, pass --raw.")
-        yield whole.decode("utf-8-sig", "replace").splitlines()
+        yield (whole + end).decode("utf-8-sig", "replace").splitlines()
     yield waiting.decode("utf-8-sig", "replace").splitlines()
 
 

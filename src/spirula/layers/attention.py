@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from spirula import ops
 from spirula.errors import SpirulaError, check_count
-from spirula.layers.base import Layer, check_state
+from spirula.layers.base import Layer, check_input, check_state
 from spirula.layers.convolution import reference_weights
 from spirula.layers.state import State
 
@@ -67,6 +67,7 @@ class AttentionBlock(Layer):
 
     def weights(self, x: Tensor) -> Tensor:
         """(batch, heads, time, time): how much each step of x reads from each other."""
+        check_input(x, ("batch", "time"), self.in_channels)
         batch, time, _ = x.shape
         steps = torch.arange(time, device=x.device)
         first = (steps + 1 - (self.window or time)).clamp(min=0).expand(batch, -1)

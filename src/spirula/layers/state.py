@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
+
+from spirula.errors import SpirulaError
 
 State: TypeAlias = tuple[Any, ...]
 
@@ -33,6 +36,8 @@ def reset_rows(state: State, rows: Tensor) -> State:
     """Put the rows marked in the boolean `rows` (batch,) at rest, which is all zeros."""
 
     def clear(part: Tensor) -> Tensor:
+        if not isinstance(rows, Tensor) or rows.dtype != torch.bool or rows.shape != part.shape[:1]:
+            raise SpirulaError(f"rows must be a boolean tensor of shape ({len(part)},).")
         return part.masked_fill(rows.to(part.device).view(-1, *[1] * (part.dim() - 1)), 0)
 
     return map_state(clear, state)

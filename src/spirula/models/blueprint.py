@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 from typing import Any
 
 from torch import nn
@@ -45,8 +46,14 @@ def describe(module: nn.Module) -> dict[str, Any]:
             value = value is not None
         if name == "embedding" and not _is_listed(value):
             value = {"type": "external", "name": type(value).__name__}
-        arguments[name] = describe(value) if isinstance(value, nn.Module) else value
+        is_module = isinstance(value, nn.Module)
+        arguments[name] = describe(value) if is_module else _plain(value)
     return {"type": _NAMES[kind], "arguments": arguments}
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers become Python's."""
+    return json.loads(json.dumps(value, default=lambda number: number.item()))
 
 
 def _is_listed(module: nn.Module) -> bool:

@@ -1,18 +1,18 @@
 """A model on disk: `config.json`, and the safetensors file that it names.
 
-The weights' file is named by its hash and the config is replaced last, in one rename. So a save
-that stops anywhere leaves the old model whole, and a load notices any damage.
+That name is a hash of the weights and the structure, and the config is replaced last, in one
+rename. So a save that stops anywhere leaves the old model whole, and a load notices any damage.
 """
 
 import hashlib
 import json
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
 from spirula.files import atomic_path
@@ -23,6 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 FORMAT_VERSION = 1
 CONFIG, METRICS = "config.json", "metrics.jsonl"
+_MISFITS = AttributeError, KeyError, RuntimeError, TypeError, ValueError
 
 
 def save(model: nn.Module, folder: Location, *, overwrite: bool = False) -> None:
@@ -31,10 +32,16 @@ def save(model: nn.Module, folder: Location, *, overwrite: bool = False) -> None
     if not overwrite:
         check_unused(folder, "pass overwrite=True")
     previous = _read_config(folder)[1] if (folder / CONFIG).exists() else None
-    weights = safetensors.torch.save(
-        {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
-    )
-    name = _name_of(weights)
+    tensors = {key: value.cpu().contiguous().clone() for key, value in model.state_dict().items()}
+    try:
+        _assemble(blueprint, tensors, getattr(model, "embedding", None))
+    except _MISFITS as error:
+        raise SpirulaError(
+            "Cannot save this model: its parts were renamed or replaced, so it could not be built "
+            "again. Save its state_dict() instead."
+        ) from error
+    weights = safetensors.torch.save(tensors)
+    name = _name_of(blueprint, weights)
     config = {"format_version": FORMAT_VERSION, "weights": name, "model": blueprint}
     with atomic_path(folder / CONFIG, overwrite=True) as new_config:
         new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
@@ -51,16 +58,24 @@ def load(folder: Location, *, external: nn.Module | None = None) -> nn.Module:
     """
     folder = Path(folder)
     blueprint, path = _read_config(folder)
-    if not path.is_file() or _name_of(weights := path.read_bytes()) != path.name:
-        raise SpirulaError(f"{path} is missing or damaged.")
+    if not path.is_file() or _name_of(blueprint, weights := path.read_bytes()) != path.name:
+        raise SpirulaError(
+            f"{folder} is damaged or was edited: {CONFIG} does not match its weights."
+        )
     try:
-        with torch.device("meta"):  # nothing is allocated for sizes that the weights do not have
-            model = build(blueprint, external)
         tensors = {name: value.clone() for name, value in safetensors.torch.load(weights).items()}
-        model.load_state_dict(tensors, assign=True)
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise SpirulaError(f"{folder / CONFIG} cannot be loaded: {error}") from error
-    return model.eval()
+        return _assemble(blueprint, tensors, external).eval()
+    except _MISFITS as error:
+        raise SpirulaError(f"{folder} cannot be loaded: {error}") from error
+
+
+def _assemble(
+    blueprint: dict[str, Any], tensors: dict[str, Tensor], external: nn.Module | None
+) -> nn.Module:
+    with torch.device("meta"):  # nothing is allocated for sizes that the weights do not have
+        model = build(blueprint, external)
+    model.load_state_dict(tensors, assign=True)
+    return model
 
 
 def open_as(kind: type[Model], model: nn.Module | Location) -> Model:
@@ -76,11 +91,13 @@ def check_unused(folder: Path, remedy: str) -> None:
         raise SpirulaError(f"{folder} already exists. Choose another folder, or {remedy}.")
 
 
-def _name_of(weights: bytes) -> str:
-    return f"weights-{hashlib.sha256(weights).hexdigest()[:16]}.safetensors"
+def _name_of(blueprint: dict[str, Any], weights: bytes) -> str:
+    digest = hashlib.sha256(json.dumps(blueprint, sort_keys=True).encode())
+    digest.update(weights)
+    return f"weights-{digest.hexdigest()[:16]}.safetensors"
 
 
-def _read_config(folder: Path) -> tuple[dict[str, object], Path]:
+def _read_config(folder: Path) -> tuple[dict[str, Any], Path]:
     path = folder / CONFIG
     if not path.is_file():
         raise SpirulaError(f"{folder} is not a model: it has no {CONFIG}.")

@@ -71,6 +71,7 @@ class SNAIL(Composite):
         self.seq_len, self.stack = check_count("seq_len", seq_len), stack
         self.temporal, self.window = temporal, window
         self.state_size = check_count("state_size", state_size)
+        check_count("window", 1 if window is None else window)
         modules: list[nn.Module] = []
         for kind, (size, *more) in parse_stack(stack):
             if kind == "linear":

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spirula.errors import SpirulaError
+
 Constant = NDArray[np.float64]
 
 
@@ -64,7 +66,9 @@ class Graph:
         return self.add(Op.LINEAR, x, width=len(weight), constants=(weight, bias))
 
     def halves(self, x: Node) -> tuple[Node, Node]:
-        half = x.width // 2
+        half, odd = divmod(x.width, 2)
+        if odd:
+            raise SpirulaError(f"A gate needs an even number of channels, not {x.width}.")
         return self.add(Op.SLICE, x, width=half, sizes=(0,)), self.add(
             Op.SLICE, x, width=half, sizes=(half,)
         )

@@ -15,7 +15,8 @@ from spirula.ops.filters import recur
 from spirula.ops.graph import Graph, Node, Op
 
 _OPSET, _IR_VERSION = 17, 8
-_FILTER_BLOCK = 32  # steps that one product advances a filter by
+_FILTER_BLOCK = 32  # the most steps that one product advances a filter by
+_PROBE_STEPS = 2048
 _SIMPLE = {
     Op.ADD: "Add",
     Op.MULTIPLY: "Mul",
@@ -153,23 +154,28 @@ class _Writer:
             self.write_state(state, self.cut(w, 1, 1, order))
             return op("Cast", weighted(w, b[:, ::-1]), to=TensorProto.FLOAT)
 
+        # The products below would carry a NaN into the past, so it goes around them.
+        spoiled, size = op("CumSum", op("Sub", x, x), self.constant(1, "i8")), _accurate_block(b, a)
+        x = op(
+            "Where",
+            op("IsNaN", op("Cast", spoiled, to=TensorProto.FLOAT)),
+            self.constant(0, "f8"),
+            x,
+        )
         w, x = (op("Transpose", value, perm=[2, 1, 0]) for value in (state, x))
-        counts, outputs = np.diff([*range(0, self.block, _FILTER_BLOCK), self.block]).tolist(), []
+        counts, outputs = np.diff([*range(0, self.block, size), self.block]).tolist(), []
         maps = {
             count: self.constant(_block_map(b, a, count), "f8") for count in dict.fromkeys(counts)
         }
         for index, count in enumerate(counts):
-            known = op("Concat", w, self.cut(x, 1, index * _FILTER_BLOCK, count), axis=1)
+            known = op("Concat", w, self.cut(x, 1, index * size, count), axis=1)
             both, fresh = op("MatMul", maps[count], known), min(count, order)
             outputs.append(self.cut(both, 1, 0, count))
             kept = [self.cut(w, 1, fresh, order - fresh)] if fresh < order else []
             w = op("Concat", *kept, self.cut(both, 1, count, fresh), axis=1)
-        self.write_state(state, op("Transpose", w, perm=[2, 1, 0]))
-        return op(
-            "Cast",
-            op("Transpose", op("Concat", *outputs, axis=1), perm=[2, 1, 0]),
-            to=TensorProto.FLOAT,
-        )
+        w, y = (op("Transpose", v, perm=[2, 1, 0]) for v in (w, op("Concat", *outputs, axis=1)))
+        self.write_state(state, op("Add", w, self.cut(spoiled, 1, self.block - 1, 1)))
+        return op("Cast", op("Add", y, spoiled), to=TensorProto.FLOAT)
 
     def attend(self, node: Node, qkv: str) -> str:
         op, (heads, key_size, window), size = self.op, node.sizes, node.sizes[1] + node.width
@@ -191,7 +197,10 @@ class _Writer:
             "And", op("Greater", is_read, 0.5), self.constant((lag >= 0) & (lag < window), "?")
         )
         weights = op("Softmax", op("Where", is_seen, scores, -np.inf), axis=3)
-        read = op("MatMul", weights, by_head(memory, key_size, node.width, [0, 2, 1, 3]))
+        values = by_head(memory, key_size, node.width, [0, 2, 1, 3])
+        if self.block > 1:  # a later NaN would pass a zero weight; its key still spoils its readers
+            values = op("Where", op("IsNaN", op("Sub", values, values)), 0.0, values)
+        read = op("MatMul", weights, values)
         return op(
             "Reshape", op("Transpose", read, perm=[0, 2, 1, 3]), self.constant([0, 0, -1], "i8")
         )
@@ -205,3 +214,27 @@ def _block_map(b: Any, a: Any, count: int) -> Any:
         basis[:, order:], torch.from_numpy(b), torch.from_numpy(a[:, 1:]), basis[:, :order]
     )
     return torch.cat([y, state[:, -count:]], dim=1).permute(2, 1, 0).numpy()
+
+
+def _accurate_block(b: Any, a: Any) -> int:
+    """Clustered poles make a long block's matrix amplify rounding. One step is the recurrence."""
+    channels, order = b.shape[0], b.shape[1] - 1
+    x = np.random.default_rng(0).standard_normal((channels, _PROBE_STEPS, 1))
+    rest = torch.zeros(1, order, channels, dtype=torch.float64)
+    exact = (
+        recur(torch.from_numpy(x.T), torch.from_numpy(b), torch.from_numpy(a[:, 1:]), rest)[0]
+        .numpy()
+        .T
+    )
+    size = _FILTER_BLOCK
+    while size > 1:
+        step, w, outputs = _block_map(b, a, size), np.zeros((channels, order, 1)), []
+        for part in np.split(x, _PROBE_STEPS // size, axis=1):
+            both = step @ np.concatenate([w, part], axis=1)
+            outputs.append(both[:, :size])
+            w = np.concatenate([w, both[:, size:]], axis=1)[:, -order:]
+        error = np.linalg.norm(np.concatenate(outputs, axis=1) - exact, axis=1)
+        if (error <= 1e-6 * np.linalg.norm(exact, axis=1)).all():
+            break
+        size //= 2
+    return size

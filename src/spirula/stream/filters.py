@@ -1,20 +1,17 @@
 """Filters for which the recurrence alone will not do: unstable ones, and those of high order."""
 
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from spirula import ops
 from spirula.errors import SpirulaError
 from spirula.layers import RTF
+from spirula.ops.cpu.jit import Array
 from spirula.ops.cpu.program import Program
 from spirula.stream.lowering import filter_graph
-
-Array = NDArray[Any]
 
 HIGHEST_ORDER = 128  # above this, an FFT filters a long block faster than the recurrence
 _LONG_BLOCK = 8192

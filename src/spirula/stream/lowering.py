@@ -20,7 +20,7 @@ _ACTIVATIONS: dict[type, Op] = {
     nn.ReLU: Op.RELU,
     nn.GELU: Op.GELU,
 }
-_ANY_WIDTH = (*_ACTIVATIONS, nn.SiLU, nn.GLU, nn.Identity, nn.Dropout)
+_SAME_WIDTH = (*_ACTIVATIONS, nn.SiLU, nn.Identity, nn.Dropout)
 _OWN_WIDTH = (nn.Linear, nn.LayerNorm, nn.RMSNorm, CausalConv1d, DenseBlock, AttentionBlock)
 
 
@@ -28,8 +28,10 @@ def lower(model: nn.Module, highest_order: float = math.inf) -> list[Graph | nn.
     """Filters that are unstable, or above `highest_order`, are left as modules."""
     stages: list[Graph | nn.Module] = []
     graph: Graph | None = None
-    for module in _chain(model):
-        width = _input_width(module) or (graph.nodes[-1].width if graph else None)
+    modules = list(_chain(model))
+    for index, module in enumerate(modules):
+        before = stages[-1].nodes[-1].width if stages and isinstance(stages[-1], Graph) else None
+        width = _input_width(module) or before or _next_width(modules[index:])
         is_ready = width is not None and _has_graph(module, highest_order)
         if graph and (not is_ready or type(module) is SignalModel):
             _close(graph)
@@ -93,6 +95,12 @@ def _input_width(module: nn.Module) -> int | None:
     return getattr(module, "in_features", None) or getattr(module, "in_channels", None)
 
 
+def _next_width(modules: list[nn.Module]) -> int | None:
+    """The input width of the first module that is not one of those which keep any width."""
+    others = (module for module in modules if type(module) not in _SAME_WIDTH)
+    return next(map(_input_width, others), None)
+
+
 def _has_graph(module: nn.Module, highest_order: float) -> bool:
     if isinstance(module, RTF):
         is_short = module.state_size <= highest_order
@@ -103,7 +111,7 @@ def _has_graph(module: nn.Module, highest_order: float) -> bool:
             _has_graph(leaf, highest_order) for leaf in inner
         )
     return (
-        _is_plain(module, *_ANY_WIDTH, *_OWN_WIDTH)
+        _is_plain(module, nn.GLU, *_SAME_WIDTH, *_OWN_WIDTH)
         and getattr(module, "approximate", "none") == "none"
     )
 

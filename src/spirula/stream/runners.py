@@ -1,21 +1,21 @@
 """Each stage's live form: frozen weights and a state, behind one call."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from spirula import ops
 from spirula.layers import RTF, Composite, Layer, map_state, reset_rows
 from spirula.layers.state import leaves
+from spirula.models import SignalModel
+from spirula.ops.cpu.jit import Array
 from spirula.ops.cpu.program import Program
 from spirula.ops.graph import Graph
 from spirula.stream.filters import HIGHEST_ORDER, LongFilters
 from spirula.stream.lowering import lower
-
-Array = NDArray[Any]
 
 
 class Runner(Protocol):
@@ -43,22 +43,35 @@ def make_runner(model: Layer, batch_size: int) -> Runner:
         elif type(stage) is RTF:
             runners.append(LongFilters(stage, batch_size))
         elif isinstance(stage, Composite):
-            runners.append(_Flow(stage.flow, [make_runner(p, batch_size) for p in stage.parts()]))
+            runners.append(
+                _Flow(
+                    partial(_own_flow, stage), [make_runner(p, batch_size) for p in stage.parts()]
+                )
+            )
         else:
             runners.append(_Chunks(stage, batch_size) if isinstance(stage, Layer) else stage)
     if len(runners) == 1 and isinstance(runners[0], Program):
         return runners[0]
-    return _Flow(_Chain(runners), [one for one in runners if not isinstance(one, nn.Module)])
+    return _Flow(
+        partial(_chain_flow, runners), [one for one in runners if not isinstance(one, nn.Module)]
+    )
 
 
-class _Chain:
-    def __init__(self, stages: list[Any]) -> None:
-        self._stages = stages
+def _own_flow(layer: Composite, x: Tensor, through: Callable[[Any, Tensor], Tensor]) -> Tensor:
+    return layer.flow(_fitted(x, layer), through)
 
-    def __call__(self, x: Tensor, through: Callable[[Any, Tensor], Tensor]) -> Tensor:
-        for stage in self._stages:
-            x = stage(x) if isinstance(stage, nn.Module) else through(stage, x)
+
+def _chain_flow(stages: list[Any], x: Tensor, through: Callable[[Any, Tensor], Tensor]) -> Tensor:
+    for stage in stages:
+        x = stage(_fitted(x, stage)) if isinstance(stage, nn.Module) else through(stage, x)
+    return x
+
+
+def _fitted(x: Tensor, module: nn.Module) -> Tensor:
+    """Torch's modules take only their own weights' type. A signal model scales its input first."""
+    if not x.is_floating_point() or isinstance(module, SignalModel):
         return x
+    return ops.cast(x, next(module.parameters(), x).dtype)
 
 
 class _Flow:
@@ -99,7 +112,7 @@ class _Chunks:
         self._layer, self._state = layer, layer.init_state(batch_size)
 
     def __call__(self, x: Tensor) -> Tensor:
-        y, self._state = self._layer.chunk(x, self._state)
+        y, self._state = self._layer.chunk(_fitted(x, self._layer), self._state)
         return y
 
     def reset(self, rows: Array) -> None:

@@ -18,7 +18,7 @@ from spirula.errors import SpirulaError, check_count
 from spirula.files import atomic_path
 from spirula.layers import RTF, Layer, Sequential
 from spirula.layers.base import check_input
-from spirula.models import FewShotModel, SignalModel
+from spirula.models import FewShotModel
 from spirula.models.folder import Location
 from spirula.ops.cpu.program import Program
 from spirula.stream.runners import make_runner
@@ -39,8 +39,7 @@ class Stream:
         self._model = freeze(model)
         self.batch_size = check_count("batch_size", batch_size)
         self._runner = make_runner(self._model, self.batch_size)
-        weight = next(self._model.parameters(), torch.empty(0))
-        self._device, self._dtype = weight.device, weight.dtype
+        self._device = next(self._model.parameters(), torch.empty(0)).device
         self._is_fused = isinstance(self._runner, Program)
         # Checked before any layer moves, so that a refused call changes nothing.
         self._limited = [
@@ -72,11 +71,14 @@ class Stream:
         check_input(x, ("batch", "time"), self._model.in_channels)
         if x.shape[0] != self.batch_size:
             raise SpirulaError(f"Expected {self.batch_size} rows, not {tuple(x.shape)}.")
-        if self._is_fused and x.is_cpu and x.is_floating_point():
-            return ops.cast(self._runner(ops.working(x)), x.dtype)
+        if self._is_fused and not x.is_floating_point():
+            raise SpirulaError(f"The input must be a real floating-point tensor, not {x.dtype}.")
+        if self._is_fused:
+            return ops.cast(self._runner(ops.working(x if x.is_cpu else x.cpu())), x.dtype)
         if self._limited:
             self._age(x.shape[1])
-        return self._run_stages(x.detach().to(self._device))
+        y = self._runner(x.detach().to(self._device))
+        return ops.cast(y, x.dtype) if x.is_floating_point() else y
 
     def reset(self, rows: Rows | None = None) -> None:
         """Put some rows, given by index or by a boolean mask, at rest. By default, all of them."""
@@ -113,17 +115,6 @@ class Stream:
         except SpirulaError:
             self._set_state(before)
             raise
-
-    def _run_stages(self, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            if self._is_fused:
-                raise SpirulaError(
-                    f"The input must be a real floating-point tensor, not {x.dtype}."
-                )
-            return self._runner(x)
-        # A signal model scales its input in float64 before anything rounds it.
-        is_scaled = isinstance(self._model, SignalModel)
-        return ops.cast(self._runner(x if is_scaled else ops.cast(x, self._dtype)), x.dtype)
 
     def _state(self) -> list[NDArray[Any]]:
         return [self._ages, *self._runner.state]
@@ -169,11 +160,19 @@ def freeze(model: nn.Module) -> Layer:
     """A copy that can stream."""
     frozen = copy.deepcopy(layer_of(model)).eval().requires_grad_(False)
     frozen.check_streamable()
+    for layer in frozen.modules():
+        is_hooked = layer._forward_hooks or layer._forward_pre_hooks
+        if isinstance(layer, Layer) and (is_hooked or type(layer).forward is not Layer.forward):
+            raise SpirulaError(
+                f"Cannot stream a {type(layer).__name__} with a hook or its own forward, which "
+                "chunks and steps would skip. Write it as a Composite."
+            )
     return frozen
 
 
 def _as_tensor(x: NDArray[Any]) -> Tensor:
     if x.dtype.kind not in "fiu":
         raise SpirulaError(f"The input must hold real numbers, not {x.dtype}.")
-    flags = x.flags  # torch takes neither read-only memory nor reversed axes
-    return torch.from_numpy(x if flags.writeable and flags.c_contiguous else x.copy())
+    # Torch takes no read-only memory, reversed axis or foreign byte order.
+    is_plain = x.flags.writeable and x.dtype.isnative and min(x.strides, default=0) >= 0
+    return torch.from_numpy(x if is_plain else x.astype(x.dtype.newbyteorder("="), order="C"))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from spirula.data import records, resonator
+from spirula.errors import check_count
 from spirula.layers import RTF
 from spirula.models.folder import check_unused
 from spirula.stream import Stream
@@ -37,6 +38,7 @@ def demo(out: Path | None, steps: int) -> Outcome:
     if out is None:
         names = (f"spirula-demo-{number}" for number in itertools.count(1))
         out = next(Path(name) for name in names if not Path(name).exists())
+    check_count("steps", steps)
     check_unused(out, "remove it")
     data, test_rows = out / "resonator.csv", f"{_TRAINING_ROWS}:"
     record = resonator.simulate(_TRAINING_ROWS + _TEST_ROWS, seed=0)

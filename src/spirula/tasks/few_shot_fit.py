@@ -14,6 +14,7 @@ from spirula.errors import SpirulaError
 from spirula.models import SNAIL, ConvEmbedding, FewShotModel, ResNetEmbedding, load
 from spirula.models.few_shot import POSES
 from spirula.models.folder import open_as
+from spirula.models.snail import FEW_SHOT
 from spirula.tasks.episodes import Indices, distort, draw_episodes, pick_examples
 from spirula.tasks.few_shot import embed_all, score_episodes
 from spirula.tasks.options import FitFewShot
@@ -31,12 +32,26 @@ def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> FewS
 
     `embedding` replaces the built-in ones: any module from examples to (batch, features).
     """
+    _refuse_unused(options, embedding is not None)
     options = options.with_preset()
     check_options(options)
     with seeded(options.seed):
         task = _FewShotTask(options, embedding)
     train(task, options)
     return open_as(FewShotModel, load(options.out, external=embedding))
+
+
+def _refuse_unused(options: FitFewShot, has_module: bool) -> None:
+    unused = {"embedding": "a module was given"} if has_module else {}
+    if options.embedding not in (None, "conv", "resnet"):
+        unused["image_size"] = "the embedding has its own"
+    if Path(options.data).suffix.lower() == ".npz":
+        names = ["preset", "image_size", "turns", "distortion"]
+        names += ["embedding"] if options.embedding in ("conv", "resnet") else []
+        unused |= dict.fromkeys(names, "the data is vectors")
+    for name, reason in unused.items():
+        if getattr(options, name) != getattr(FitFewShot, name):
+            raise SpirulaError(f"{name} cannot be set here: {reason}.")
 
 
 class _FewShotTask:
@@ -189,6 +204,8 @@ def _read(options: FitFewShot, shape: tuple[int, ...] | None) -> tuple[Classes, 
     held_out = read_classes(
         source, size=size, channels=channels, split=split, turns=False, fewest=fewest
     )
+    if held_out.examples.shape[1:] != training.examples.shape[1:]:
+        raise SpirulaError(f"The examples in {other} are not of the kind and size in {data}.")
     if len(held_out.names) < 2:
         raise SpirulaError(f"{other} gives one class, and validation needs at least two.")
     if split and (both := set(training.names) & set(held_out.names)):
@@ -221,7 +238,8 @@ def _build(options: FitFewShot, embedding: nn.Module | None, sample: Tensor) -> 
     ways, features = options.ways, posed * 3 // 2 or vectors.shape[1]
     attention = f"attention({features + 16}, {max(32, ways)})"
     stack = options.stack or f"{attention} tc(16) {attention} tc(16) {attention}"
-    snail = SNAIL(features + ways, ways, ways * options.shots + 1, stack, temporal=options.temporal)
+    sizes = features + ways, ways, ways * options.shots + 1, FEW_SHOT if stack == "paper" else stack
+    snail = SNAIL(*sizes, temporal=options.temporal, window=options.window)
     model = FewShotModel(embedding, snail, sample.shape[1:], posed)
     model.start_as_matcher()
     return model

@@ -38,6 +38,8 @@ def inspect_model(
     With `data`, the picture shows the model at work on it. For a signal model, `selection` takes
     `input`, `target` and `rows`; for a few-shot model, `split`.
     """
+    if selection and data is None:
+        raise SpirulaError(f"{min(selection)} needs data to apply to.")
     found = open_as(nn.Module, model)
     layer = copy.deepcopy(layer_of(found))
     layer = layer.cpu().eval().requires_grad_(False)
@@ -67,9 +69,7 @@ def inspect_model(
             pictures.impulse_response(shown),
         ]
     if not isinstance(model, nn.Module) and (metrics := Path(model) / METRICS).is_file():
-        panels.append(
-            pictures.training_curve(list(map(json.loads, metrics.read_bytes().splitlines())))
-        )
+        panels.append(pictures.training_curve(_history(metrics)))
     if data is not None and not isinstance(found, SignalModel | FewShotModel):
         raise SpirulaError(
             f"Only a signal or few-shot model can be shown on data, not a {facts['type']}."
@@ -83,6 +83,14 @@ def inspect_model(
         panels.append(pictures.impulse_response(response[:, :8]))
     pictures.save(Path(out), panels, wide, overwrite)
     return facts
+
+
+def _history(path: Path) -> list[dict[str, float]]:
+    try:
+        first, *rest = map(json.loads, path.read_bytes().splitlines())
+    except ValueError as error:
+        raise SpirulaError(f"{path} is damaged. Remove it to inspect the model.") from error
+    return [first, *rest]
 
 
 def _roots(filters: list[RTF]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -45,7 +45,7 @@ class FitSignal(Training):
         super().check()
         order = 16 if self.state_size is None else check_count("state_size", self.state_size)
         check_count("window", self.window, 2 * order)
-        check_count("batch_size", self.batch_size)
+        check_between("batch_size", check_count("batch_size", self.batch_size), 1, 65536)
         check_count("members", 1 if self.members is None else self.members)
         check_number("learning_rate", self.learning_rate, 0)
         check_number("validation", self.validation, 0, 0.5)
@@ -57,7 +57,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "embedding": "resnet",
         "image_size": 84,
         "turns": False,
-        "stack": "attention(64, 32) tc(128) attention(256, 128) tc(128) attention(512, 256)",
+        "stack": "paper",
     },
 }
 
@@ -85,9 +85,11 @@ class FitFewShot(Training):
     turns: bool | None = None
     """Train on turned and mirrored images, as classes of their own."""
     stack: str | None = None
-    """SNAIL's blocks, such as "attention(64, 32) tc(128) attention(256, 128)"."""
+    """SNAIL's blocks, such as "attention(64, 32) tc(128) attention(256, 128)", or "paper"."""
     temporal: Literal["tc", "rtf"] = "tc"
     """What the stack's tc() blocks are made of."""
+    window: int | None = None
+    """How many examples attention sees. Export needs a bound; by default there is none."""
     embedding_share: float = 0.9
     """The first part of the run trains the embedding, and the rest trains SNAIL."""
     distortion: float = 1.0

@@ -5,14 +5,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from spirula.data import pipes, records
-from spirula.data.pairs import Block, Pair
-from spirula.errors import SpirulaError, check_count
+from spirula.data.pairs import Pair
+from spirula.data.selection import Block
+from spirula.errors import SpirulaError, check_choice, check_count
 from spirula.models import SignalModel
 from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
@@ -81,7 +83,8 @@ def _free_run(
         _check_width(y, model.out_channels, "target", pair.path)
         if warmup:
             stream.chunk(infer_past(model, x[:warmup], y[:warmup])[None])
-        yield y[warmup:], stream.chunk(x[None])[0, warmup:]
+        predicted = _checked(stream.chunk(x.numpy()[None])[0], pair.path)
+        yield y[warmup:], torch.from_numpy(predicted[warmup:])
         warmup = 0
 
 
@@ -127,10 +130,12 @@ def run_signal(
     "-" is standard input or output, which carries rows of text, or samples in the format `raw`.
     """
     model, data, out = open_as(SignalModel, model), Path(data), Path(out)
-    stream, columns, channels = Stream(model), input or model.inputs, model.in_channels
+    stream, channels = Stream(model), model.in_channels
+    columns = [input] if isinstance(input, str) else input or model.inputs
     stdin, stdout = (
         cast(BufferedIOBase, getattr(pipe, "buffer", None)) for pipe in (sys.stdin, sys.stdout)
     )
+    check_choice("raw", raw or "f32le", get_args(pipes.Raw))
     if raw and _PIPE not in (data, out):
         raise SpirulaError("raw is the format of a pipe, and neither side is one.")
     if data != _PIPE:
@@ -143,12 +148,11 @@ def run_signal(
     elif raw:
         blocks = pipes.read_raw(stdin, channels, raw)
     else:
-        blocks = pipes.read_lines(stdin, channels, columns)
+        blocks = pipes.read_lines(stdin, channels, columns, needs_header=bool(input))
 
     def answer(x: Block) -> Block:
         _check_width(x, channels, "input", data)
-        y: Block = stream.chunk(x[None])[0]
-        return y
+        return _checked(stream.chunk(x[None])[0], data)
 
     if out == _PIPE:
         return pipes.write_pipe(stdout, map(answer, blocks), raw)
@@ -163,6 +167,12 @@ def _output_names(model: SignalModel) -> list[str]:
         return model.targets
     stem = model.targets[0] if len(model.targets) == 1 else "output"
     return [f"{stem}_{index}" for index in range(model.out_channels)]
+
+
+def _checked(y: Block, path: Path) -> Block:
+    if not np.isfinite(y).all():
+        raise SpirulaError(f"The model overflows: an input in {path} is far beyond its range.")
+    return y
 
 
 def _check_width(block: Tensor | Block, channels: int, role: str, path: Path) -> None:

@@ -162,7 +162,8 @@ def _check_finite(value: float, progress: Progress, folder: Path) -> None:
     if not math.isfinite(value):
         kept = f" The best weights so far are in {folder}." if progress.history else ""
         raise SpirulaError(
-            f"The loss became {value} at step {progress.step}. Try a lower learning rate.{kept}"
+            f"The loss became {value} at step {progress.step}.{kept} Start again in another "
+            "folder, with a lower learning rate."
         )
 
 

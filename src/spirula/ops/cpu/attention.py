@@ -5,6 +5,7 @@ import math
 import numpy as np
 from torch import Tensor
 
+from spirula.errors import SpirulaError
 from spirula.ops.cpu import runtime
 from spirula.ops.cpu.activations import exp, maximum
 from spirula.ops.cpu.jit import Array, kernel, routine, view
@@ -145,6 +146,11 @@ def _workspace(qkv: Array, copies: int) -> list[Array]:
 
 
 def forward(qkv: Tensor, first: Tensor, heads: int, key_size: int) -> Tensor:
+    runtime.expect(first=(first, (len(qkv), min(first.shape[1], qkv.shape[1]))))
+    if qkv.shape[2] <= 2 * key_size:
+        raise SpirulaError(
+            f"Expected queries and keys of {key_size}, then values, not {qkv.shape[2]} in all."
+        )
     read = runtime.output((*first.shape, qkv.shape[2] - 2 * key_size), qkv.dtype)
     arguments = array(qkv), array(first), heads, key_size, array(read)
     runtime.run(

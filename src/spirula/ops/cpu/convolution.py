@@ -237,6 +237,12 @@ def _workspace(x: Array, plan: Plan, job: Job, copies: int) -> list[Array]:
 
 
 def forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+    batch, time, channels = x.shape
+    runtime.expect(
+        taps=(taps, (min(len(taps), 2) or 1, channels, time)),
+        lengths=(lengths, (batch,)),
+        reset=(reset, (batch, time)),
+    )
     y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     source, target, filters = rows(x), rows(y), array(taps)
     finite: list[bool] = []

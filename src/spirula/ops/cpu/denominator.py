@@ -210,6 +210,7 @@ def _workspace(raw: Tensor) -> Array:
 
 
 def forward(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
+    runtime.expect(budgets=(logits, (len(raw),)))
     a = runtime.output(raw.shape, torch.float64)
     arguments = array(raw), array(logits), ceiling, array(a)
     runtime.run(lambda job: _step_up(*arguments, *job, _workspace(raw)), _jobs(raw, 1))

@@ -90,6 +90,12 @@ def forward(
     x: Tensor, weights: Tensor, biases: Tensor, dilation: int, age: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     (batch, time, channels), filters = x.shape, biases.shape[1] // 2
+    size = sum(4 * filters * (channels + layer * filters) for layer in range(len(biases)))
+    runtime.expect(
+        weights=(weights, (size,)),
+        biases=(biases, (len(biases), 2 * filters)),
+        age=(age, (batch, time)),
+    )
     y = runtime.output((batch, time, channels + len(biases) * filters), x.dtype)
     gates = runtime.output((len(biases), batch * time, filters), x.dtype)
     y[..., :channels] = x

@@ -234,6 +234,8 @@ def _workspace(circle: Circle, order: int, buffers: int) -> tuple[Array, Array]:
 def forward(
     a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
 ) -> Tensor:
+    count = math.gcd(len(a), len(b))
+    runtime.expect(denominators=(a, (count, b.shape[1])), direct=(h0, (len(b),)))
     (channels, order), period = b.shape, _shortest_period(a, period)
     circle = _circle(period, order, min(length, period))
     taps = runtime.output((channels, length), dtype, zeroed=length > period)

@@ -52,6 +52,8 @@ def _jobs(x: Tensor) -> list[tuple[int, int]]:
 
 
 def forward(x: Tensor, both: Tensor, bias: Tensor) -> Tensor:
+    width = 2 * x.shape[-1]
+    runtime.expect(gates=(both, (*x.shape[:-1], width)), bias=(bias, (width,)))
     y = runtime.output(x.shape, x.dtype)
     arrays = rows(x), rows(both), array(bias), rows(y)
     runtime.run(lambda job: _gate(*arrays, *job), _jobs(x))

@@ -181,6 +181,7 @@ def multiply(a: Array, b: Array, c: Array, start: Array | None = None) -> None:
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    runtime.expect(input=(x, (*x.shape[:-1], weight.shape[1])), bias=(bias, (len(weight),)))
     y = runtime.output((*x.shape[:-1], len(weight)), x.dtype)
     multiply(rows(x), array(weight).T, rows(y), array(bias)[None])
     return y

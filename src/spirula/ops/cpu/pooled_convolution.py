@@ -105,6 +105,10 @@ def output_shape(weight: Tensor, images: Tensor) -> tuple[int, ...]:
 
 
 def forward(weight: Tensor, images: Tensor) -> Tensor:
+    runtime.expect(
+        images=(images, (len(images), weight.shape[1], *images.shape[2:4])),
+        weight=(weight, (*weight.shape[:2], 3, 3)),
+    )
     (padded, taps, jobs), y = (
         _prepare(weight, images),
         runtime.output(output_shape(weight, images), weight.dtype),

@@ -42,7 +42,7 @@ class Program:
 
     def __call__(self, x: Tensor) -> Tensor:
         """x is a float32 or float64 CPU tensor of (batch, in_width) or (batch, time, in_width)."""
-        x, shape, batch = x.contiguous(), x.shape, self._batch
+        x, shape, batch = x.contiguous().resolve_neg(), x.shape, self._batch
         if not 2 <= len(shape) <= 3 or shape[0] != batch or shape[-1] != self.in_width:
             raise SpirulaError(
                 f"Expected {batch} rows of {self.in_width} channels, not {tuple(shape)}."
@@ -139,10 +139,11 @@ class Program:
         self._oldest += time
 
     def _rest(self, node: Node, batch: int) -> Array:
+        shape: tuple[int, ...]
         dtype, shape = self._dtype, (batch, node.sizes[0] if node.sizes else 0, node.width)
         if node.op == Op.FILTER:
             length = node.constants[0].shape[1] - 1 + ROOM + 2 * BLOCK
-            return np.zeros((batch, -(-node.width // WIDE), length, WIDE))
+            dtype, shape = np.dtype(np.float64), (batch, -(-node.width // WIDE), length, WIDE)
         if node.op == Op.ATTEND:
             _, key_size, window = node.sizes
             shape = batch, window - 1 + max(window, ROOM) if window else ROOM, key_size + node.width

@@ -142,7 +142,14 @@ def _jobs(x: Tensor, order: int, lengths: Tensor | None, reset: Tensor | None) -
 def forward(
     x: Tensor, b: Tensor, a: Tensor, state: Tensor, lengths: Tensor | None, reset: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    time, order = x.shape[1], a.shape[1]
+    (batch, time, channels), order = x.shape, a.shape[1]
+    runtime.expect(
+        b=(b, (channels, order + 1)),
+        a=(a, (channels, order)),
+        state=(state, (batch, order, channels)),
+        lengths=(lengths, (batch,)),
+        reset=(reset, (batch, time)),
+    )
     y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     final = runtime.output(state.shape, state.dtype)
     arrays = rows(x), rows(y), pack_filters(b, a, order + BLOCK), rows(state), rows(final)

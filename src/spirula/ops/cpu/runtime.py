@@ -14,6 +14,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from spirula.errors import SpirulaError
 from spirula.ops.cpu.jit import Array
 
 Job = TypeVar("Job")
@@ -132,3 +133,10 @@ def array(tensor: Tensor) -> Array:
 def rows(tensor: Tensor) -> Array:
     """`array`, as (everything else, channels)."""
     return array(tensor).reshape(-1, tensor.shape[-1])
+
+
+def expect(**pairs: tuple[Tensor | None, tuple[int, ...]]) -> None:
+    """Kernels check no bounds, so each entry point names the shapes that it relies on."""
+    for name, (tensor, shape) in pairs.items():
+        if tensor is not None and tensor.shape != shape:
+            raise SpirulaError(f"Expected {name} of shape {shape}, not {tuple(tensor.shape)}.")
