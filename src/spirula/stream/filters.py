@@ -1,6 +1,5 @@
 """Filters for which the recurrence alone will not do: unstable ones, and those of high order."""
 
-
 import numpy as np
 import torch
 import torch.nn.functional as F

@@ -40,7 +40,7 @@ class Stream:
         self.batch_size = check_count("batch_size", batch_size)
         self._runner = make_runner(self._model, self.batch_size)
         self._device = next(self._model.parameters(), torch.empty(0)).device
-        self._is_fused = isinstance(self._runner, Program)
+        self._program = self._runner if isinstance(self._runner, Program) else None
         # Checked before any layer moves, so that a refused call changes nothing.
         self._limited = [
             (layer, unstable)
@@ -51,16 +51,11 @@ class Stream:
 
     def step(self, x: Signal) -> Signal:
         """Read one step, (batch, channels)."""
+        y: Signal | None = self._program.quick_step(x) if self._program else None
+        if y is not None:
+            return y
         if isinstance(x, np.ndarray):
             return self.step(_as_tensor(x)).cpu().numpy()
-        if (
-            self._is_fused
-            and type(x) is Tensor
-            and x.dtype is torch.float32
-            and x.is_cpu
-            and x.ndim == 2
-        ):
-            return self._runner(x)
         check_input(x, ("batch",), self._model.in_channels)
         return self.chunk(x[:, None])[:, 0]
 
@@ -71,9 +66,9 @@ class Stream:
         check_input(x, ("batch", "time"), self._model.in_channels)
         if x.shape[0] != self.batch_size:
             raise SpirulaError(f"Expected {self.batch_size} rows, not {tuple(x.shape)}.")
-        if self._is_fused and not x.is_floating_point():
+        if self._program and not x.is_floating_point():
             raise SpirulaError(f"The input must be a real floating-point tensor, not {x.dtype}.")
-        if self._is_fused:
+        if self._program:
             return ops.cast(self._runner(ops.working(x if x.is_cpu else x.cpu())), x.dtype)
         if self._limited:
             self._age(x.shape[1])

@@ -48,6 +48,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
+def entry_point(compiled: Any, *examples: object) -> Callable[..., None]:
+    """A kernel's code for arguments of these types, to be called with no further check of them."""
+    return cast(Callable[..., None], compiled.compile(tuple(map(numba.typeof, examples))))
+
+
 def routine(function: Function) -> Function:
     """Compile a function that only kernels call."""
     return cast(Function, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))

@@ -8,12 +8,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from torch import Tensor
 
 from spirula.ops.cpu import runtime
-from spirula.ops.cpu.jit import Array, inline, kernel, routine, view
+from spirula.ops.cpu.jit import Array, entry_point, inline, kernel, routine, view
 from spirula.ops.cpu.runtime import array, rows
 from spirula.ops.cpu.simd import (
     VECTOR_BYTES,
@@ -155,9 +154,8 @@ def _multiply(a: Array, b: Array, c: Array, start: Array, panel: Array) -> None:
 
 @functools.cache
 def _compiled(dtype: np.dtype[Any]) -> Callable[..., None]:
-    element = numba.from_dtype(dtype)
-    entry: Callable[..., None] = _multiply.compile((*[element[:, :]] * 4, element[::1]))  # type: ignore[attr-defined]
-    return entry
+    any_layout = np.empty((4, 4), dtype)[::2, ::2]
+    return entry_point(_multiply, *[any_layout] * 4, np.empty(1, dtype))
 
 
 def panel_shape(x: Array) -> tuple[int]:

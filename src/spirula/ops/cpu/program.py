@@ -12,7 +12,7 @@ from torch import Tensor
 from spirula.errors import SpirulaError
 from spirula.ops.cpu import machine, runtime
 from spirula.ops.cpu.attention import QUERIES, scores_pitch
-from spirula.ops.cpu.jit import Array
+from spirula.ops.cpu.jit import Array, entry_point
 from spirula.ops.cpu.live import ROOM
 from spirula.ops.cpu.matmul import PANEL_VECTORS, VECTORS
 from spirula.ops.cpu.recurrence import pack_filters
@@ -48,21 +48,44 @@ class Program:
                 f"Expected {batch} rows of {self.in_width} channels, not {tuple(shape)}."
             )
         time = shape[1] if len(shape) == 3 else 1
-        same = self.in_width == self.out_width
-        y = torch.empty_like(x) if same else x.new_empty(*shape[:-1], self.out_width)
+        y = x.new_empty(*shape[:-1], self.out_width)
         if self._capacity:
             self._make_room(time)
         call = x.data_ptr(), y.data_ptr(), x.dtype is torch.float64, time
         if batch > 1 and (threads := runtime.threads_for(self._cycles * batch * time)) > 1:
             self._run_on_threads(call, threads)
         elif time:
-            machine.execute(self._code, self._work, *call, 0, batch)
+            self._execute(self._code, self._work, *call, 0, batch)
         return y
+
+    def quick_step(self, x: Any) -> Any:
+        """One float32 step of a tensor or array, or None if x needs the general call.
+
+        A small model's step takes under a microsecond, so every attribute read here shows.
+        """
+        if type(x) is Tensor:
+            is_plain = x.shape == self._step_shape and x.dtype is torch.float32 and x.is_cpu
+            if not is_plain or not x.is_contiguous() or x.is_neg():
+                return None
+            if self._capacity:
+                self._make_room(1)
+            y = torch.empty_like(self._output)
+            self._execute(
+                self._code, self._work, x.data_ptr(), y.data_ptr(), False, 1, 0, self._batch
+            )
+            return y
+        if type(x) is not np.ndarray or x.shape != self._step_shape or x.dtype.char != "f":
+            return None
+        if self._capacity:
+            self._make_room(1)
+        self._array_in[...] = x  # copying is quicker than asking NumPy for an address
+        self._execute(self._code, self._work, *self._array_call)
+        return self._array_out.copy()
 
     def _run_on_threads(self, call: tuple[int, int, bool, int], threads: int) -> None:
         def work(rows: tuple[int, int]) -> None:
             (space,) = runtime.scratch(self._dtype, self._work.shape)
-            machine.execute(self._code, space, *call, *rows)
+            self._execute(self._code, space, *call, *rows)
 
         runtime.run(work, runtime.split(self._batch, threads))
 
@@ -98,6 +121,9 @@ class Program:
         tiles = F.pad(history, (0, -self.in_width % WIDE)).unflatten(2, (-1, WIDE)).transpose(1, 2)
         ages[:], w[:, :, ROOM : -2 * BLOCK] = 0, tiles.numpy()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_execute"}
+
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)  # a copy's arrays are at other addresses
         self._link()
@@ -126,6 +152,17 @@ class Program:
         self._work = aligned((scores + QUERIES * pitch,), self._dtype, zeroed=True)
         unbounded = [part.shape[1] for node, part in states.items() if _is_unbounded(node)]
         self._capacity, self._oldest = min(unbounded, default=0), int(self.state[0].max())
+        self._prepare_steps()
+
+    def _prepare_steps(self) -> None:
+        batch = self._batch
+        is_light = batch == 1 or runtime.threads_for(self._cycles * batch) == 1
+        self._step_shape = torch.Size([batch, self.in_width]) if is_light else None
+        self._array_in = np.empty((batch, self.in_width), np.float32)
+        self._array_out = np.empty((batch, self.out_width), np.float32)
+        self._output = torch.from_numpy(self._array_out)
+        self._array_call = self._array_in.ctypes.data, self._output.data_ptr(), False, 1, 0, batch
+        self._execute = entry_point(machine.execute, self._code, self._work, *self._array_call)
 
     def _make_room(self, time: int) -> None:
         """Attention without a window keeps every step, in a memory that doubles when it is full."""
