@@ -88,7 +88,7 @@ def main(
     archive: Path,
     /,
     out: Path,
-    minutes: float = 3,
+    minutes: float = 2,
     only: Literal["rtf", "lstm"] | None = None,
     width: int = 40,
     rate: float = 0.01,
