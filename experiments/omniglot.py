@@ -1,6 +1,7 @@
-"""Score a few-shot model on Omniglot's test classes, beside nearest prototypes on its vectors."""
+"""Train on Omniglot and score the test classes, beside nearest prototypes on the same vectors."""
 
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 import tyro
 
 from spirula import load
+from spirula.tasks import FitFewShot, fit_fewshot
 from spirula.tasks.episodes import draw_episodes
 from spirula.tasks.few_shot import embed_all, read_for, score_episodes, with_interval
 
@@ -28,27 +30,48 @@ def score_prototypes(
     return torch.cat(scores).numpy()
 
 
-def main(data: Path, models: list[Path], /, split: str = "test") -> None:
+def fitted(data: Path, out: Path, **options: Any) -> Path:
+    """Train into `out`, or go on with the run that is there. A finished one returns at once."""
+    lists = {"split": data / "vinyals" / "train.txt", "validation": data / "vinyals" / "val.txt"}
+    fit_fewshot(FitFewShot(data, out=out, resume=out.exists(), **lists, **options))
+    return out
+
+
+def score(folder: Path, data: Path, split: str) -> None:
+    model = load(folder)
+    classes = read_for(model, data, data / "vinyals" / f"{split}.txt", 6)
+    vectors, ways = embed_all(model, classes.examples), model.ways
+    for shots in (1, 5):
+        scores = {
+            "SNAIL": score_episodes(model, vectors, classes.counts, EPISODES, ways, shots),
+            "prototypes": score_prototypes(vectors, classes.counts, ways, shots),
+        }
+        for name, values in scores.items():
+            figure = "{accuracy:.2%} +- {interval:.2%}".format(**with_interval(values))
+            print(f"{ways}-way {shots}-shot, {name}: {figure}", flush=True)
+
+
+def main(
+    data: Path,
+    /,
+    out: Path,
+    ways: int = 20,
+    temporal: Literal["tc", "rtf"] = "tc",
+    embedding_minutes: float = 36,
+    snail_minutes: float = 1.5,
+    split: Literal["val", "test"] = "test",
+) -> None:
     """Args:
     data: a folder with Omniglot's two zips, and the lists vinyals/{train,val,test}.txt.
+    out: a folder for the models. Runs that share it share one embedding.
     """
-    classes = None
-    for folder in models:
-        model = load(folder)
-        classes = classes or read_for(model, data, data / "vinyals" / f"{split}.txt", 6)
-        vectors, ways = embed_all(model, classes.examples), model.ways
-        for shots in (1, 5):
-            scores = {
-                f"SNAIL with {model.snail.temporal}": score_episodes(
-                    model, vectors, classes.counts, EPISODES, ways, shots
-                ),
-                "prototypes": score_prototypes(vectors, classes.counts, ways, shots),
-            }
-            cells = (
-                f"{name} {{accuracy:.2%}} +- {{interval:.2%}}".format(**with_interval(values))
-                for name, values in scores.items()
-            )
-            print(f"{folder.name}, {ways}-way {shots}-shot: {', '.join(cells)}", flush=True)
+    shared = fitted(data, out / "embedding", ways=20, embedding_share=1, minutes=embedding_minutes)
+    options = {"embedding": str(shared), "embedding_share": 0, "minutes": snail_minutes}
+    score(
+        fitted(data, out / f"{temporal}{ways}", ways=ways, temporal=temporal, **options),
+        data,
+        split,
+    )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ def atomic_path(path: Path, overwrite: bool = False) -> Iterator[Path]:
     if path.is_dir():
         raise SpirulaError(f"{path} is a folder. Name a file to write.")
     if path.exists() and not overwrite:
-        raise SpirulaError(f"{path} already exists. Choose another name, or ask to overwrite it.")
+        raise SpirulaError(
+            f"{path} already exists. Choose another name, or pass --overwrite (overwrite=True)."
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.stem}.{secrets.token_hex(4)}{path.suffix}")
     try:

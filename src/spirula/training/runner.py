@@ -76,8 +76,8 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def train(task: Task, options: Training) -> list[dict[str, float]]:
-    """Leave the best model in `options.out`, and return the figures of each validation."""
+def train(task: Task, options: Training) -> None:
+    """Leave the best model in `options.out`, beside its figures and a checkpoint."""
     staged = DistributedDataParallelKwargs(find_unused_parameters=True)
     accelerator = Accelerator(device_placement=False, kwargs_handlers=[staged])
     device = _device(options.device, accelerator)
@@ -128,7 +128,6 @@ def train(task: Task, options: Training) -> list[dict[str, float]]:
                         bar.console.print(f"{min(1, fraction()):4.0%} {summary}", soft_wrap=True)
             bar.update(line, completed=fraction())
     accelerator.wait_for_everyone()
-    return progress.history
 
 
 def rise_and_fall(done: float, power: float = 1) -> float:

@@ -16,7 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they can do without Numba's atomic reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
+_OPS = sorted(Path(__file__).parents[1].rglob("*.py"))
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _OPS))
 
 
 class _FirstCompilation(event.Listener):  # type: ignore[misc]

@@ -33,13 +33,8 @@ from spirula.ops.graph import Op
 
 STEPS = 96  # rows times steps that go through the graph together
 # Columns of code. A slot takes three: offset, pitch and width. The last row is the header.
-OP, TARGET, SOURCE, OTHER, WEIGHT, BIAS, STATE, LENGTH, SIZE, WINDOW, COLUMNS = (
-    0,
-    1,
-    4,
-    7,
-    *range(10, 17),
-)
+OP, TARGET, SOURCE, OTHER = 0, 1, 4, 7
+WEIGHT, BIAS, STATE, LENGTH, SIZE, WINDOW, COLUMNS = range(10, 17)
 AGES, PANEL, SCORES, SCORES_PITCH = range(4)
 
 
@@ -49,10 +44,8 @@ def _array_at(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
     kind = types.Array(dtype.dtype, len(shape), "C")
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        view, sizes = (
-            context.make_array(kind)(context, builder),
-            cgutils.unpack_tuple(builder, arguments[1]),
-        )
+        view = context.make_array(kind)(context, builder)
+        sizes = cgutils.unpack_tuple(builder, arguments[1])
         strides = [context.get_constant(types.intp, kind.dtype.bitwidth // 8)]
         for size in sizes[:0:-1]:
             strides.insert(0, builder.mul(strides[0], size))
@@ -83,16 +76,13 @@ def _transfer(
         for t in range(count):
             far, near = (row * time + t) * width, (row * count + t) * pitch(inside)
             for j in range(0, width, WIDE):
+                gain, offset = load(scale, j), load(shift, j)
                 if is_input:
-                    value = (load_some(scale, outside, far + j, width - j) - load(shift, j)) * load(
-                        scale, j
-                    )
-                    store_some(inside, near + j, WIDE, value)
+                    value = load_some(scale, outside, far + j, width - j)
+                    store_some(inside, near + j, WIDE, (value - offset) * gain)
                 else:
-                    value = load_some(scale, inside, near + j, WIDE) * load(scale, j) + load(
-                        shift, j
-                    )
-                    store_some(outside, far + j, width - j, value)
+                    value = load_some(scale, inside, near + j, WIDE)
+                    store_some(outside, far + j, width - j, value * gain + offset)
 
 
 @inline
@@ -191,10 +181,8 @@ def execute(
             for index in range(len(code) - 1):
                 step = code[index]
                 op, y = step[OP], _slot(work, step, TARGET, rows * count)
-                x, other = (
-                    _slot(work, step, SOURCE, rows * count),
-                    _slot(work, step, OTHER, rows * count),
-                )
+                x = _slot(work, step, SOURCE, rows * count)
+                other = _slot(work, step, OTHER, rows * count)
                 if op <= Op.OUTPUT.value:
                     is_input = op == Op.INPUT.value
                     address, inside = (source, y) if is_input else (target, x)
