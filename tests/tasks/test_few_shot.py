@@ -196,3 +196,12 @@ def test_bad_input_is_named_before_any_work(line, message, capsys, tmp_path):
     assert message in capsys.readouterr().err
     assert not list(tmp_path.glob("m.*"))
     assert not (tmp_path / "m").exists()
+
+
+def test_vectors_with_a_large_common_mean(capsys):
+    random, y = np.random.default_rng(0), np.arange(400) // 8
+    for name in ("known", "unseen"):
+        x = 50 + random.normal(size=(50, 24))[y] + random.normal(size=(400, 24)) / 3
+        np.savez(f"{name}.npz", x=x, y=y)
+    assert spirula("fit fewshot known.npz --out offset --steps 20 --quiet") == 0
+    assert printed_json(capsys, "eval offset unseen.npz --episodes 200")["accuracy"] > 0.98

@@ -25,6 +25,7 @@ class FewShotModel(nn.Module):
     """
 
     basis: Tensor
+    centre: Tensor
 
     def __init__(
         self,
@@ -37,6 +38,7 @@ class FewShotModel(nn.Module):
         self.embedding, self.snail, self.example_shape = embedding, snail, tuple(example_shape)
         self.ways, self.posed_features = snail.out_channels, posed_features
         self.features = check_count("the embedding's size", snail.in_channels - self.ways)
+        self.register_buffer("centre", torch.zeros(POSES * posed_features or self.features))
         if posed_features:
             self.register_buffer("basis", torch.eye(POSES * posed_features, self.features))
 
@@ -63,15 +65,19 @@ class FewShotModel(nn.Module):
         return torch.cat([F.normalize(self.embedding(x).to(examples), dim=1) for x in poses], dim=1)
 
     def reduce(self, described: Tensor) -> Tensor:
-        vectors = described @ self.basis if self.posed_features else described
+        vectors = described - self.centre
+        vectors = vectors @ self.basis if self.posed_features else vectors
         return F.normalize(vectors, dim=-1) * math.sqrt(self.features)
 
-    def fit_basis(self, described: Tensor) -> None:
-        """Keep the main directions of `describe`'s outputs (classes, examples, width), and damp
-        those in which the examples of one class differ.
+    def fit_reduction(self, described: Tensor) -> None:
+        """Fit `reduce` to the outputs of `describe`, (classes, examples, width).
+
+        Without centring, vectors that share a large mean all look alike. The basis keeps their main
+        directions, and damps those in which the examples of one class differ.
         """
+        self.centre.copy_(described.mean((0, 1)))
         if self.posed_features:
-            flat = described.flatten(0, 1)
+            flat = described.flatten(0, 1) - self.centre
             main = torch.linalg.eigh(flat.T @ flat)[1][:, -self.features :]
             spread = (described - described.mean(1, keepdim=True)).flatten(0, 1) @ main
             powers, axes = torch.linalg.eigh(spread.T @ spread)

@@ -123,7 +123,7 @@ class _FewShotTask:
             examples, shape = self._draw(np.random.default_rng(self.options.seed), classes, size)
         self.model.embedding.eval()
         described = torch.cat([self.model.describe(part) for part in examples.split(self.batch)])
-        self.model.fit_basis(described.unflatten(0, shape))
+        self.model.fit_reduction(described.unflatten(0, shape))
         return self.model.reduce(described).view(*shape, -1)
 
     def _episode_loss(self, random: np.random.Generator, pool: Tensor) -> Tensor:

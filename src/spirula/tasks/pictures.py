@@ -109,6 +109,7 @@ def training_curve(history: Sequence[dict[str, float]]) -> Panel:
 def attention(title: str, weights: Array) -> Panel:
     def draw(axes: Axes) -> None:
         axes.imshow(np.sqrt(weights), cmap="Blues", vmin=0, interpolation="nearest")
+        axes.locator_params(integer=True)
         axes.set(xlabel="step read", ylabel="step reading", title=title)
 
     return draw
