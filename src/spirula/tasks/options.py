@@ -31,7 +31,7 @@ class FitSignal(Training):
     state_size: int | None = None
     """The order of each filter. By default 16, or less for a record under 6,400 rows."""
     members: int | None = None
-    """Networks to train in turn and average. By default up to 16, as the budget allows."""
+    """Networks to train in turn and average. By default up to 8, as the budget allows."""
     window: int = 512
     """Rows in a training example. Its first 3/8 must outlast the system's memory."""
     batch_size: int = 8

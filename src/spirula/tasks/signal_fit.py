@@ -21,7 +21,7 @@ from spirula.training.soap import SOAP
 
 _FEWEST_ROWS = 128
 _STEPS, _STEPS_A_MINUTE = 16_000, 8_000
-_FEWEST_STEPS, _EPOCHS, _MOST_MEMBERS = 2_000, 400, 16
+_MOST_EPOCHS, _MOST_MEMBERS = 4_000, 8
 _ROWS_FOR_EACH_ORDER = 400
 
 
@@ -37,8 +37,6 @@ def fit_signal(options: FitSignal) -> SignalModel:
 
 
 class _SignalTask:
-    default_steps = _STEPS
-
     def __init__(self, x: Tensor, y: Tensor, pair: Pair, options: FitSignal) -> None:
         state_size = options.state_size or min(16, max(2, len(x) // _ROWS_FOR_EACH_ORDER))
         fewest = max(_FEWEST_ROWS, 8 * state_size)
@@ -50,8 +48,9 @@ class _SignalTask:
         self.settling = int(self.window * SETTLING)
         rows_a_step = options.batch_size * (self.window - self.settling)
         # One network overfits past this many steps. An average of several goes on improving.
-        enough = min(_STEPS, max(_FEWEST_STEPS, _EPOCHS * self.split // rows_a_step))
-        budget = (options.minutes or 0) * _STEPS_A_MINUTE or options.steps or _STEPS
+        enough = min(_STEPS, _MOST_EPOCHS * self.split // rows_a_step + 1)
+        self.default_steps = min(_STEPS, _MOST_MEMBERS * enough)
+        budget = (options.minutes or 0) * _STEPS_A_MINUTE or options.steps or self.default_steps
         members = options.members or max(1, min(_MOST_MEMBERS, int(budget // enough)))
         self.validations = members * -(-32 // members)
         self.fingerprint = f"{zlib.crc32(y.numpy().data, zlib.crc32(x.numpy().data)):08x}"
