@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 LEVELS = [
     "errors",
     "files",
+    "lazy",
     "ops",
     "layers",
     "models",
@@ -28,7 +29,7 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("package", LEVELS[2:])
+@pytest.mark.parametrize("package", LEVELS[LEVELS.index("ops") :])
 def test_imports_point_one_way(package):
     for path in (ROOT / "src" / "spirula" / package).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):

@@ -1,9 +1,9 @@
 """Sequence models that train in parallel and then run as an exact, real-time stream."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from spirula.errors import SpirulaError
+from spirula.lazy import lazy_names
 
 if TYPE_CHECKING:
     from spirula.layers import (
@@ -47,14 +47,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    """Names load on first use, so that the command line can answer without importing torch."""
-    if name in __all__:
-        for package in ("ops", "layers", "models", "stream", "tasks.learner"):
-            module = import_module(f"spirula.{package}")
-            if hasattr(module, name):
-                return getattr(module, name)
-    raise AttributeError(f"module 'spirula' has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, "ops", "layers", "models", "stream", "tasks.learner")
 
 
 def __dir__() -> list[str]:

@@ -81,7 +81,7 @@ class DenseBlock(Layer):
     """Appends `filters` channels to its input: tanh(conv(x)) * sigmoid(conv(x)), over two taps.
 
     Its weight is (4 * filters, in_channels): the past tap first, and in each tap the tanh's
-    filters first. Its state is what past inputs will add, which is smaller than those inputs.
+    filters first. Its state is what past inputs will add, so it does not grow with their width.
     """
 
     in_channels: int

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from spirula.layers.state import State
 Init = Literal["zeros", "xavier", "montel"]
 Constraint = Literal["stable", "montel", "none"]
 
-_CONSTRAINTS = ("stable", "montel", "none")
+_CONSTRAINTS = get_args(Constraint)  # saved weights name theirs by its place here
 _HIGHEST_CEILING = 12.0  # a filter's gain spans up to exp(2 * ceiling), which float64 must resolve
 
 
@@ -63,7 +63,7 @@ class RTF(Layer):
             raise SpirulaError(f"num_a must divide d_model, but {num_a} does not divide {d_model}.")
         if not isinstance(bidirectional, bool):
             raise SpirulaError(f"bidirectional must be True or False, not {bidirectional!r}.")
-        check_choice("init", init, ("zeros", "xavier", "montel"))
+        check_choice("init", init, get_args(Init))
         check_choice("constraint", constraint, _CONSTRAINTS)
         if constraint != "stable" and ceiling != 6:
             raise SpirulaError('ceiling applies only to constraint="stable".')

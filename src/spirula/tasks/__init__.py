@@ -1,8 +1,8 @@
 """The jobs: each one's settings, batches, loss and figures. Every command calls one of these."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from spirula.lazy import lazy_names
 from spirula.tasks.options import FitFewShot, FitSignal
 
 if TYPE_CHECKING:
@@ -25,10 +25,5 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    """Jobs load on first use, the lightest first, so that commands start quickly."""
-    if name in __all__:
-        for home in ("signal", "few_shot", "signal_fit", "few_shot_fit", "inspection"):
-            if hasattr(module := import_module(f"spirula.tasks.{home}"), name):
-                return getattr(module, name)
-    raise AttributeError(f"module 'spirula.tasks' has no attribute {name!r}")
+# The lightest first, so that commands start quickly.
+__getattr__ = lazy_names(__name__, "signal", "few_shot", "signal_fit", "few_shot_fit", "inspection")

@@ -21,6 +21,7 @@ from spirula.tasks.options import FitFewShot
 from spirula.training.runner import check_options, mixed_precision, rise_and_fall, seeded, train
 from spirula.training.soap import SOAP
 
+_BUILT_IN = "conv", "resnet"
 _BATCH_PIXELS, _POOL_BATCHES = 384 * 28 * 28, 32
 _SHARPNESS = 16.0  # of cosines, in the embedding's own loss
 _EPISODES, _QUERIES = 12, 3  # in a step, and for each class
@@ -43,11 +44,11 @@ def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> FewS
 
 def _refuse_unused(options: FitFewShot, has_module: bool) -> None:
     unused = {"embedding": "a module was given"} if has_module else {}
-    if options.embedding not in (None, "conv", "resnet"):
+    if options.embedding not in (None, *_BUILT_IN):
         unused["image_size"] = "the embedding has its own"
     if Path(options.data).suffix.lower() == ".npz":
         names = ["preset", "image_size", "turns", "distortion"]
-        names += ["embedding"] if options.embedding in ("conv", "resnet") else []
+        names += ["embedding"] if options.embedding in _BUILT_IN else []
         unused |= dict.fromkeys(names, "the data is vectors")
     for name, reason in unused.items():
         if getattr(options, name) != getattr(FitFewShot, name):
@@ -59,7 +60,7 @@ class _FewShotTask:
 
     def __init__(self, options: FitFewShot, embedding: nn.Module | None) -> None:
         self.options, shape = options, None
-        if embedding is None and options.embedding not in ("conv", "resnet"):
+        if embedding is None and options.embedding not in _BUILT_IN:
             donor = open_as(FewShotModel, Path(str(options.embedding)))
             embedding, shape = donor.embedding, donor.example_shape
         self.training, self.held_out = _read(options, shape)
