@@ -18,7 +18,15 @@ if TYPE_CHECKING:
         reset_rows,
         select_rows,
     )
-    from spirula.models import SNAIL, FewShotModel, SignalModel, load, save
+    from spirula.models import (
+        SNAIL,
+        Classifier,
+        FewShotModel,
+        LanguageModel,
+        SignalModel,
+        load,
+        save,
+    )
     from spirula.ops import backend
     from spirula.stream import Stream, export_onnx
     from spirula.tasks.learner import Learner
@@ -28,8 +36,10 @@ __all__ = [
     "SNAIL",
     "AttentionBlock",
     "CausalConv1d",
+    "Classifier",
     "DenseBlock",
     "FewShotModel",
+    "LanguageModel",
     "Layer",
     "Learner",
     "Sequential",

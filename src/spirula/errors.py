@@ -1,8 +1,10 @@
 """The one error that Spirula raises for bad input, and checks of plain arguments."""
 
+import importlib.util
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from types import ModuleType
 
 
 class SpirulaError(ValueError):
@@ -38,3 +40,12 @@ def check_chance(name: str, value: object) -> float:
 def check_between(name: str, value: object, least: float, most: float) -> None:
     if not isinstance(value, Real) or not least <= float(value) <= most:
         raise SpirulaError(f"{name} must be from {least:g} to {most:g}, not {value!r}.")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that comes with one of Spirula's extras."""
+    if importlib.util.find_spec(module) is None:
+        raise SpirulaError(
+            f'This needs the {module} package: install Spirula with its "{extra}" extra.'
+        )
+    return importlib.import_module(module)

@@ -1,6 +1,7 @@
 """Writes that either finish or leave what was there."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,11 @@ def atomic_path(path: Path, overwrite: bool = False) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def is_unfinished(path: Path) -> bool:
+    """Whether this is what `atomic_path` leaves if the process is killed."""
+    return re.fullmatch(r"\..+\.[0-9a-f]{8}\.(json|jsonl|safetensors)", path.name) is not None
 
 
 @contextmanager

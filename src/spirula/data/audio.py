@@ -10,7 +10,9 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
+from spirula.data.memory import check_memory
 from spirula.data.selection import Block, Rows, check_finite, check_unclipped
+from spirula.data.tree import File
 from spirula.errors import SpirulaError
 
 READ_ROWS = 16384
@@ -19,9 +21,9 @@ UNKNOWN_SIZE = 0x7FFF0000  # a program that writes to a pipe declares at least t
 
 
 @contextmanager
-def open_audio(path: Path) -> Iterator[Any]:
+def open_audio(path: File) -> Iterator[Any]:
     try:
-        with soundfile.SoundFile(path) as audio:
+        with soundfile.SoundFile(path if isinstance(path, Path) else path.open("rb")) as audio:
             # libsndfile shortens a WAV file that was cut off, and says so only in its log.
             cut = re.search(r"^data : (\d+) \(should be \d+\)", audio.extra_info, re.MULTILINE)
             if cut and int(cut[1]) < UNKNOWN_SIZE:
@@ -65,3 +67,13 @@ def write_audio(
     except soundfile.LibsndfileError as error:
         raise SpirulaError(f"Cannot write {destination}: {error.error_string}") from error
     return count
+
+
+def read_recording(file: File) -> tuple[NDArray[np.float32], int]:
+    """All its samples (time, channels), and their rate."""
+    with open_audio(file) as audio:
+        check_memory(file, 4 * audio.frames * audio.channels, "cut it into shorter recordings")
+        samples = audio.read(dtype="float32", always_2d=True)
+        if not len(samples) or not np.isfinite(samples).all():
+            raise SpirulaError(f"{file} is empty, or has samples that are not finite.")
+        return samples, audio.samplerate

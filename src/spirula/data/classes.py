@@ -1,6 +1,5 @@
 """Labelled examples and unlabelled queries: images in folders and zips, or vectors in an .npz."""
 
-import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spirula.data.images import SUFFIXES, check_shape, is_grey, prepare_image
-from spirula.data.tree import File, Parts, open_tree, split_path
+from spirula.data.tree import File, Parts, name_folders, open_tree, split_path
 from spirula.errors import SpirulaError, check_count
 from spirula.files import system_errors
 
@@ -58,7 +57,7 @@ def read_classes(
         groups: dict[str, list[File]] = defaultdict(list)
         for parts, file in files.items():
             groups["/".join(parts[:-1])].append(file)
-        chosen = _choose(path, groups, _name_folders(path, groups), split, turns, fewest)
+        chosen = _choose(path, groups, name_folders(path, groups), split, turns, fewest)
         counts = np.array([len(groups[choice.source]) for choice in chosen], dtype=np.int64)
         if channels is None:
             sources = dict.fromkeys(choice.source for choice in chosen)
@@ -106,20 +105,6 @@ def _open_images(path: Path) -> Iterator[dict[Parts, File]]:
         if not files:
             raise SpirulaError(f"{path} holds no images, such as PNG or JPEG files.")
         yield files
-
-
-def _name_folders(path: Path, groups: Mapping[str, list[File]]) -> dict[str, str]:
-    """Name each class without the folders that wrap them all, which a zip often adds."""
-    wrapper = posixpath.commonpath(list(groups))
-    if len(groups) == 1:
-        wrapper = posixpath.dirname(wrapper)
-    for loose in ("", wrapper):
-        if loose in groups:
-            raise SpirulaError(
-                f"{groups[loose][0]} is in no class folder; "
-                f"{path} must be a folder or zip with a sub-folder for each class."
-            )
-    return {folder: folder.removeprefix(f"{wrapper}/") for folder in groups}
 
 
 def _choose(

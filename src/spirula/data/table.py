@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from spirula.data.header import HEAD_LINES, NUMBER, Header, find_header, split_cells
 from spirula.data.selection import Block, Rows
+from spirula.data.text_files import open_text
 from spirula.errors import SpirulaError
 
 STRETCH_CHARACTERS = 2**16
@@ -27,8 +28,7 @@ TOTAL = re.compile(r"\W*(grand total|totals?|sum)\b", re.IGNORECASE)
 
 
 def read_table(path: Path, columns: Sequence[str], rows: Rows) -> Iterator[Block]:
-    # A byte that is not UTF-8 matters only in a chosen name or cell, and fails there.
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
+    with open_text(path) as file:
         try:
             header = find_header(path, list(islice(file, HEAD_LINES)), columns)
             file.seek(0)

@@ -1,7 +1,8 @@
 """The files in a folder or a zip, listed alike. Nothing is ever unpacked to disk."""
 
+import posixpath
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from io import BytesIO
@@ -119,3 +120,17 @@ def _is_hidden(name: str) -> bool:
 
 def _suffix(name: str) -> str:
     return name[name.rfind(".") :].lower()
+
+
+def name_folders(path: Path, groups: Mapping[str, Sequence[File]]) -> dict[str, str]:
+    """Name each class without the folders that wrap them all, which a zip often adds."""
+    wrapper = posixpath.commonpath(list(groups))
+    if len(groups) == 1:
+        wrapper = posixpath.dirname(wrapper)
+    for loose in ("", wrapper):
+        if loose in groups:
+            raise SpirulaError(
+                f"{groups[loose][0]} is in no class folder; "
+                f"{path} must be a folder or zip with a sub-folder for each class."
+            )
+    return {folder: folder.removeprefix(f"{wrapper}/") for folder in groups}

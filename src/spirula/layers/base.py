@@ -53,7 +53,7 @@ class Layer(nn.Module, ABC):
     ) -> Tensor:
         """Whole sequences (batch, time, channels), from rest."""
         check_input(x, ("batch", "time"), self.in_channels)
-        return self._forward(x, _checked_lengths(lengths, x), checked_reset(reset, x))
+        return self._forward(x, checked_lengths(lengths, x), checked_reset(reset, x))
 
     def init_state(self, batch_size: int) -> State:
         """The state at rest."""
@@ -66,7 +66,7 @@ class Layer(nn.Module, ABC):
         """The next steps (batch, time, channels), of any length. `state` is left as it was."""
         check_input(x, ("batch", "time"), self.in_channels)
         self.check_streamable()
-        return self._chunk(x, state, _checked_lengths(lengths, x), checked_reset(reset, x))
+        return self._chunk(x, state, checked_lengths(lengths, x), checked_reset(reset, x))
 
     def step(self, x: Tensor, state: State, reset: Tensor | None = None) -> tuple[Tensor, State]:
         """One step: x is (batch, channels) and `reset` is (batch,). `Stream` is much faster."""
@@ -170,7 +170,7 @@ def checked_reset(reset: object, x: Tensor) -> Tensor | None:
     return reset.to(x.device)
 
 
-def _checked_lengths(lengths: object, x: Tensor) -> Tensor | None:
+def checked_lengths(lengths: object, x: Tensor) -> Tensor | None:
     if lengths is None:
         return None
     batch, time = x.shape[:2]

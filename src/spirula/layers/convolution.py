@@ -1,4 +1,4 @@
-"""SNAIL's temporal convolutions (Mishra et al., 2018)."""
+"""Convolutions of a few taps: Hyena's, and SNAIL's (Mishra et al., 2018)."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
@@ -75,6 +75,39 @@ class CausalConv1d(Layer):
         check_state(state, (x.shape[0], self.reach, self.in_channels))
         past = state[0].to(x.dtype)[:, :: self.dilation, None].unbind(1)
         return self._mix([*(tap.expand_as(x) for tap in past), x])
+
+
+class ShortConv(Layer):
+    """A causal convolution of each channel alone. Its weight is (lags, channels)."""
+
+    in_channels: int
+    out_channels: int
+
+    def __init__(self, channels: int, kernel_size: int = 3) -> None:
+        super().__init__()
+        self.channels = self.in_channels = self.out_channels = check_count("channels", channels)
+        self.kernel_size = check_count("kernel_size", kernel_size)
+        self.weight = _uniform(kernel_size, kernel_size, channels)
+        self.bias = _uniform(kernel_size, channels)
+
+    @property
+    def receptive_field(self) -> float:
+        return self.kernel_size
+
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        x, age = ops.clear_padding(x, lengths), steps_since_rest(reset)
+        return ops.clear_padding(ops.short_convolution(x, self.weight, self.bias, age), lengths)
+
+    def _init_state(self, batch_size: int) -> State:
+        return (_history(self.weight, batch_size, self.kernel_size - 1, self.channels),)
+
+    def _chunk(
+        self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]:
+        check_state(state, (x.shape[0], self.kernel_size - 1, self.channels))
+        joined, age, history = _join(state[0], ops.clear_padding(x, lengths), lengths, reset)
+        y = ops.short_convolution(joined, self.weight, self.bias, age)[:, self.kernel_size - 1 :]
+        return ops.clear_padding(ops.cast(y, x.dtype), lengths), (history,)
 
 
 class DenseBlock(Layer):

@@ -1,17 +1,23 @@
 """Stacks of layers, and their folders on disk."""
 
-from spirula.models.block import Block
+from spirula.models.block import Block, FeedForward, HyenaBlock
+from spirula.models.classifier import Classifier
 from spirula.models.embeddings import ConvEmbedding, ResNetEmbedding
 from spirula.models.few_shot import FewShotModel
 from spirula.models.folder import load, save
+from spirula.models.language import LanguageModel
 from spirula.models.signal import SignalModel
 from spirula.models.snail import SNAIL
 
 __all__ = [
     "SNAIL",
     "Block",
+    "Classifier",
     "ConvEmbedding",
+    "FeedForward",
     "FewShotModel",
+    "HyenaBlock",
+    "LanguageModel",
     "ResNetEmbedding",
     "SignalModel",
     "load",

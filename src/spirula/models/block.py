@@ -1,30 +1,114 @@
-"""The RTF paper's residual block."""
+"""The residual block that every RTF model is made of, and its three fillings."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from spirula import ops
-from spirula.layers import RTF, Composite, Layer
+from spirula.errors import SpirulaError, check_chance, check_count
+from spirula.layers import RTF, Composite, Layer, Norm, ShortConv
+from spirula.layers.norm import NormKind
+
+Through = Callable[[Layer, Tensor], Tensor]
 
 
-class Block(Composite):
-    """x + GLU(Linear(GELU(RTF(x)))): the filters mix time, and the rest mixes channels.
+class Residual(Composite):
+    """x + Linear(filling(x)), with any of: a norm, a GELU before the Linear, and a GLU after it."""
 
-    Without the GELU a block is smoother, and fits physical systems much more closely.
-    """
+    in_channels: int
+    out_channels: int
 
-    def __init__(self, rtf: RTF, *, gelu: bool = True) -> None:
+    def __init__(
+        self, width: int, mix: nn.Linear, gelu: bool, norm: NormKind | None, prenorm: bool,
+        dropout: float,
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.in_channels = self.out_channels = rtf.d_model
-        self.rtf, self.gelu = rtf, gelu
-        self.mix = nn.Linear(rtf.d_model, 2 * rtf.d_model)
+        self.in_channels = self.out_channels = width
+        self.gelu, self.norm, self.prenorm = gelu, norm, prenorm
+        self.dropout = check_chance("dropout", dropout)
+        self.mix, self.normalize = mix, None if norm is None else Norm(width, norm)
+
+    @abstractmethod
+    def filling(self, x: Tensor, through: Through) -> Tensor: ...
 
     def parts(self) -> list[Layer]:
-        return [self.rtf]
+        norm = [] if self.normalize is None else [self.normalize]
+        inner = [part for part in self.children() if isinstance(part, Layer) and part not in norm]
+        return norm + inner if self.prenorm else inner + norm
 
-    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
-        filtered = through(self.rtf, x)
-        both = ops.linear(F.gelu(filtered) if self.gelu else filtered, self.mix.weight)
-        return ops.gated_sum(x, both, self.mix.bias)
+    def check_streamable(self) -> None:
+        super().check_streamable()
+        if self.training and self.dropout:
+            raise SpirulaError("Dropout differs from call to call. Call eval() to stream.")
+
+    def flow(self, x: Tensor, through: Through) -> Tensor:
+        norm = self.normalize
+        hidden = self.filling(through(norm, x) if norm and self.prenorm else x, through)
+        masks = self._masks(x, hidden) if self.training and self.dropout else (None, None)
+        y = ops.mix(x, hidden, self.mix.weight, self.mix.bias, *masks, gelu=self.gelu)
+        return through(norm, y) if norm and not self.prenorm else y
+
+    def _masks(self, x: Tensor, hidden: Tensor) -> tuple[Tensor | None, Tensor]:
+        """Dropout's factors, before the Linear and before the sum."""
+        return None, self._mask(x)
+
+    def _mask(self, like: Tensor) -> Tensor:
+        kept = torch.empty_like(like, dtype=ops.working_dtype(like.dtype))
+        return kept.bernoulli_(1 - self.dropout).div_(1 - self.dropout)
+
+
+class Block(Residual):
+    """x + GLU(Linear(GELU(RTF(x)))), as in the RTF paper.
+
+    Args:
+        gelu: without it a block is smoother, and fits physical systems much more closely.
+        norm: "layer" or "batch", of the filters' input or, without `prenorm`, of the sum.
+        dropout: after the GELU, and of whole channels before the sum.
+    """
+
+    def __init__(
+        self,
+        rtf: RTF,
+        *,
+        gelu: bool = True,
+        norm: NormKind | None = None,
+        prenorm: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
+        width = rtf.d_model
+        super().__init__(width, nn.Linear(width, 2 * width), gelu, norm, prenorm, dropout)
+        self.rtf = rtf
+
+    def filling(self, x: Tensor, through: Through) -> Tensor:
+        return through(self.rtf, x)
+
+    def _masks(self, x: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return self._mask(hidden), self._mask(x[:, :1])
+
+
+class HyenaBlock(Residual):
+    """x + Linear(x0 * RTF(v * x1)), where x0, x1 and v are short convolutions of a projection."""
+
+    def __init__(self, rtf: RTF, *, dropout: float = 0.0) -> None:
+        width = rtf.d_model
+        super().__init__(width, nn.Linear(width, width), False, "layer", True, dropout)
+        self.project, self.short, self.rtf = nn.Linear(width, 3 * width), ShortConv(3 * width), rtf
+
+    def filling(self, x: Tensor, through: Through) -> Tensor:
+        projected = ops.linear(x, self.project.weight, self.project.bias)
+        x0, x1, v = through(self.short, projected).chunk(3, dim=2)
+        return x0 * through(self.rtf, v * x1)
+
+
+class FeedForward(Residual):
+    """x + Linear(GELU(Linear(x))), four times as wide inside."""
+
+    def __init__(self, width: int, *, dropout: float = 0.0) -> None:
+        self.width = check_count("width", width)
+        super().__init__(width, nn.Linear(4 * width, width), True, "layer", True, dropout)
+        self.project = nn.Linear(width, 4 * width)
+
+    def filling(self, x: Tensor, through: Through) -> Tensor:
+        return ops.linear(x, self.project.weight, self.project.bias)

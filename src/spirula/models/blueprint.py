@@ -8,16 +8,29 @@ from typing import Any
 from torch import nn
 
 from spirula.errors import SpirulaError
-from spirula.layers import RTF, AttentionBlock, CausalConv1d, DenseBlock, Sequential, TCBlock
-from spirula.models.block import Block
+from spirula.layers import (
+    RTF,
+    AttentionBlock,
+    CausalConv1d,
+    DenseBlock,
+    Norm,
+    RunningMean,
+    Sequential,
+    ShortConv,
+    TCBlock,
+)
+from spirula.models.block import Block, FeedForward, HyenaBlock
+from spirula.models.classifier import Classifier
 from spirula.models.embeddings import ConvEmbedding, ResNetEmbedding
 from spirula.models.few_shot import FewShotModel
+from spirula.models.language import LanguageModel
 from spirula.models.signal import SignalModel
 from spirula.models.snail import SNAIL
 
 # Each keeps its constructor's arguments as attributes of the same names.
 _OURS = (
     *(RTF, CausalConv1d, DenseBlock, TCBlock, AttentionBlock, Sequential, Block),
+    *(Norm, RunningMean, ShortConv, HyenaBlock, FeedForward, Classifier, LanguageModel),
     *(SignalModel, SNAIL, FewShotModel, ConvEmbedding, ResNetEmbedding),
 )
 _TORCH = (

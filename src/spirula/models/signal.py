@@ -8,30 +8,7 @@ from torch import Tensor, nn
 from spirula.errors import check_count
 from spirula.layers import RTF, Composite, Layer, Sequential
 from spirula.models.block import Block
-
-
-class Scaling(nn.Module):
-    """Between the data's units and zero mean, unit spread."""
-
-    mean: Tensor
-    spread: Tensor
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        # In float64, a small signal survives on a large offset.
-        self.register_buffer("mean", torch.zeros(channels, dtype=torch.float64))
-        self.register_buffer("spread", torch.ones(channels, dtype=torch.float64))
-
-    def fit(self, data: Tensor) -> None:
-        """data is (time, channels). A constant channel keeps its scale."""
-        self.mean.copy_(data.mean(0))
-        self.spread.copy_(torch.where(data.amax(0) > data.amin(0), data.std(0), 1.0))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.spread
-
-    def undo(self, x: Tensor) -> Tensor:
-        return x * self.spread + self.mean
+from spirula.models.inputs import Scaling
 
 
 class SignalModel(Composite):

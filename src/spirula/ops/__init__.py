@@ -11,33 +11,38 @@ from spirula.ops.filters import (
     stable_denominator,
     times_denominator,
 )
+from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm
 from spirula.ops.precision import cast, wide_dtype, widen, working, working_dtype
 from spirula.ops.reference.masks import ages, clear_padding, recent
 from spirula.ops.reference.snail import attend_apart, delayed, gate
-from spirula.ops.snail import attend, dense_stack
-from spirula.ops.stepwise import gated_sum, linear, pooled_convolution
+from spirula.ops.snail import attend, dense_stack, short_convolution
+from spirula.ops.stepwise import linear, mix, pooled_convolution
 
 __all__ = [
     "ages",
     "attend",
     "attend_apart",
     "backend",
+    "batch_norm",
     "cast",
     "clear_padding",
     "convolve",
     "delayed",
     "dense_stack",
     "folded_kernel",
+    "frozen_batch_norm",
     "gate",
-    "gated_sum",
     "has_values",
     "impulse_response",
     "is_stable",
+    "layer_norm",
     "linear",
+    "mix",
     "montel_denominator",
     "pooled_convolution",
     "recent",
     "recur",
+    "short_convolution",
     "stable_denominator",
     "times_denominator",
     "wide_dtype",

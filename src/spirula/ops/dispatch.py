@@ -1,5 +1,6 @@
 """The one place that picks between an op's reference and its kernels."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -108,11 +109,19 @@ def tuned(
         inputs = arguments[len(arguments) - reference.__code__.co_argcount :]
         return tuple(x.new_empty(x.shape) for x in inputs[:differentiable])
 
+    @functools.wraps(backward)
+    def unaliased(*arguments: Any) -> Sequence[Tensor]:
+        """A registered op may not hand a gradient on as it came."""
+        return tuple(
+            x.clone(memory_format=torch.contiguous_format) if x is arguments[0] else x
+            for x in backward(*arguments)
+        )
+
     # The compiler needs registered ops. They cost tens of microseconds a call, so eager skips them.
     name = f"spirula::{reference.__name__}"
     Eager.__name__ = reference.__name__
     compiled = torch.library.custom_op(name, forward, mutates_args=())
-    compiled_backward = torch.library.custom_op(f"{name}_backward", backward, mutates_args=())
+    compiled_backward = torch.library.custom_op(f"{name}_backward", unaliased, mutates_args=())
     compiled.register_fake(outputs_like)
     compiled_backward.register_fake(gradients_like)
     compiled.register_autograd(

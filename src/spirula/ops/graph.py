@@ -27,8 +27,10 @@ class Op(IntEnum):
     RELU = auto()
     GELU = auto()
     LINEAR = auto()  # constants: weight (out, in), bias
+    SCALE = auto()  # constants: scale, then shift
     NORM = auto()  # constants: weight, bias, [epsilon]; sizes: whether to subtract the mean
     DELAY = auto()  # sizes: steps
+    MEAN = auto()  # of the inputs so far
     FILTER = auto()  # constants: b and a, each (channels, order + 1)
     ATTEND = auto()  # of queries, keys and values; sizes: heads, key size, window or 0
 
@@ -65,13 +67,11 @@ class Graph:
         bias = weight.new_zeros(len(weight)) if bias is None else bias
         return self.add(Op.LINEAR, x, width=len(weight), constants=(weight, bias))
 
-    def halves(self, x: Node) -> tuple[Node, Node]:
-        half, odd = divmod(x.width, 2)
+    def split(self, x: Node, count: int = 2) -> list[Node]:
+        width, odd = divmod(x.width, count)
         if odd:
             raise SpirulaError(f"A gate needs an even number of channels, not {x.width}.")
-        return self.add(Op.SLICE, x, width=half, sizes=(0,)), self.add(
-            Op.SLICE, x, width=half, sizes=(half,)
-        )
+        return [self.add(Op.SLICE, x, width=width, sizes=(i * width,)) for i in range(count)]
 
     def concat(self, left: Node, right: Node) -> Node:
         return self.add(Op.CONCAT, left, right, width=left.width + right.width)

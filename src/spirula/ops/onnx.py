@@ -87,6 +87,13 @@ class _Writer:
                 )
             case Op.LINEAR:
                 return op("Add", op("MatMul", x, constants[0].T), constants[1])
+            case Op.SCALE:
+                return op("Add", op("Mul", x, constants[0]), constants[1])
+            case Op.MEAN:
+                x = op("Cast", x, to=TensorProto.DOUBLE)
+                counts = self.running_sum(self.constant(np.ones((1, self.block, 1)), "f8"), 1)
+                mean = op("Div", self.running_sum(x, node.width), counts)
+                return op("Cast", mean, to=TensorProto.FLOAT)
             case Op.NORM:
                 x = op("Sub", x, op("ReduceMean", x, axes=[2])) if node.sizes[0] else x
                 spread = op(
@@ -134,6 +141,12 @@ class _Writer:
         joined = self.op("Concat", state, x, axis=1)
         self.write_state(state, self.cut(joined, 1, self.block, length))
         return joined
+
+    def running_sum(self, x: str, width: int) -> str:
+        state = self.read_state(1, width, TensorProto.DOUBLE)
+        sums = self.op("Add", state, self.op("CumSum", x, self.constant(1, "i8")))
+        self.write_state(state, self.cut(sums, 1, self.block - 1, 1))
+        return sums
 
     def filter(self, node: Node, x: str) -> str:
         op, (b, a), order = self.op, node.constants, node.constants[0].shape[1] - 1

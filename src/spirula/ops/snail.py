@@ -1,12 +1,20 @@
-"""The ops of SNAIL's blocks. `reference/snail.py` defines them."""
+"""Convolutions of a few taps, and attention. `reference/snail.py` defines them."""
 
 from torch import Tensor
 
 from spirula.ops.cpu import attention, dense
+from spirula.ops.cpu import short_convolution as short
 from spirula.ops.dispatch import tuned
 from spirula.ops.precision import cast, working
 from spirula.ops.reference import snail as reference
 
+_short_convolution = tuned(
+    reference.short_convolution,
+    short.forward,
+    short.backward,
+    differentiable=3,
+    outputs_like=lambda x, *_: x.new_empty(x.shape),
+)
 _dense_stack = tuned(
     reference.dense_stack,
     dense.forward,
@@ -22,6 +30,12 @@ _attend = tuned(
     differentiable=1,
     outputs_like=lambda qkv, first, _, keys: qkv.new_empty((*first.shape, qkv.shape[2] - 2 * keys)),
 )
+
+
+def short_convolution(x: Tensor, taps: Tensor, bias: Tensor, age: Tensor | None = None) -> Tensor:
+    """x (batch, time, channels) with causal taps (lags, channels). `age` counts steps from rest."""
+    signal, op = working(x), _short_convolution if x.numel() else reference.short_convolution
+    return cast(op(signal, cast(taps, signal.dtype), cast(bias, signal.dtype), age), x.dtype)
 
 
 def dense_stack(

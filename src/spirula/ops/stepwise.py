@@ -4,17 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spirula.ops.cpu import gate, matmul
+from spirula.ops.cpu import matmul
+from spirula.ops.cpu import mix as mixing
 from spirula.ops.cpu import pooled_convolution as pooling
 from spirula.ops.dispatch import tuned
-from spirula.ops.precision import cast, working, working_dtype
+from spirula.ops.precision import cast, working_dtype
 from spirula.ops.reference import stepwise as reference
 
-_gated_sum = tuned(
-    reference.gated_sum,
-    gate.forward,
-    gate.backward,
-    differentiable=3,
+_mix = tuned(
+    reference.mix,
+    mixing.forward,
+    mixing.backward,
+    differentiable=4,
     outputs_like=lambda x, *_: x.new_empty(x.shape),
 )
 _linear = tuned(
@@ -33,18 +34,30 @@ _pooled_convolution = tuned(
 )
 
 
-def gated_sum(x: Tensor, both: Tensor, bias: Tensor) -> Tensor:
-    """x (..., channels) + GLU(both + bias), where both is (..., 2 * channels)."""
-    signal = working(x)
-    return cast(_gated_sum(signal, cast(both, signal.dtype), cast(bias, signal.dtype)), x.dtype)
+def _is_full(x: Tensor) -> bool:
+    """Whether x has values, and products of it are taken in full precision."""
+    is_half = x.dtype != working_dtype(x.dtype) or (x.is_cpu and torch.is_autocast_enabled("cpu"))
+    return x.numel() > 0 and not is_half
+
+
+def mix(
+    x: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, inner: Tensor | None = None,
+    outer: Tensor | None = None, *, gelu: bool,
+) -> Tensor:  # fmt: skip
+    """The end of a residual block. `outer` may be (batch, 1, channels), shared over time."""
+    if _is_full(x):
+        hidden = cast(hidden, x.dtype)
+    rest = [t if t is None else cast(t, hidden.dtype) for t in (inner, outer)]
+    op = _mix if _is_full(x) else reference.mix
+    y = op(x, hidden, cast(weight, hidden.dtype), cast(bias, hidden.dtype), rest[0], rest[1], gelu)
+    return cast(y, x.dtype)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear` in the input's type. Half types are left to torch."""
     weight = cast(weight, x.dtype)
     bias = weight.new_zeros(weight.shape[0]) if bias is None else cast(bias, x.dtype)
-    is_half = x.dtype != working_dtype(x.dtype) or (x.is_cpu and torch.is_autocast_enabled("cpu"))
-    return (F.linear if is_half or x.numel() == 0 else _linear)(x, weight, bias)
+    return (_linear if _is_full(x) else F.linear)(x, weight, bias)
 
 
 def pooled_convolution(images: Tensor, weight: Tensor) -> Tensor:

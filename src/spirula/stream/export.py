@@ -1,12 +1,11 @@
 """A model's stream as an ONNX file."""
 
-import importlib.util
 import json
 from pathlib import Path
 
 from torch import nn
 
-from spirula.errors import SpirulaError, check_count
+from spirula.errors import SpirulaError, check_count, require
 from spirula.files import atomic_path
 from spirula.layers import RTF, AttentionBlock
 from spirula.models.folder import Location, open_as
@@ -25,8 +24,7 @@ def export_onnx(
     It takes `input` (batch, block, channels) and `state_0`, `state_1`, ..., which start as zeros.
     It returns `output` and `next_state_0`, `next_state_1`, ..., to be fed back.
     """
-    if importlib.util.find_spec("onnx") is None:
-        raise SpirulaError('Export needs the onnx package: install Spirula with its "onnx" extra.')
+    require("onnx", "onnx")
     from onnx.helper import set_model_props
 
     from spirula.ops.onnx import to_onnx

@@ -4,15 +4,36 @@ import math
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
-from spirula.layers import RTF, AttentionBlock, CausalConv1d, DenseBlock, Sequential, TCBlock
-from spirula.models import SNAIL, Block, SignalModel
-from spirula.models.signal import Scaling
+from spirula.layers import (
+    RTF,
+    AttentionBlock,
+    CausalConv1d,
+    DenseBlock,
+    Norm,
+    RunningMean,
+    Sequential,
+    ShortConv,
+    TCBlock,
+)
+from spirula.models import (
+    SNAIL,
+    Block,
+    Classifier,
+    FeedForward,
+    HyenaBlock,
+    LanguageModel,
+    SignalModel,
+)
+from spirula.models.block import Residual
+from spirula.models.inputs import Scaling
 from spirula.models.snail import FilterBlock
 from spirula.ops import working_dtype
 from spirula.ops.graph import Graph, Node, Op
+from spirula.ops.reference.norms import EPSILON
 
 _ACTIVATIONS: dict[type, Op] = {
     nn.Sigmoid: Op.SIGMOID,
@@ -21,7 +42,11 @@ _ACTIVATIONS: dict[type, Op] = {
     nn.GELU: Op.GELU,
 }
 _SAME_WIDTH = (*_ACTIVATIONS, nn.SiLU, nn.Identity, nn.Dropout)
-_OWN_WIDTH = (nn.Linear, nn.LayerNorm, nn.RMSNorm, CausalConv1d, DenseBlock, AttentionBlock)
+_OWN_WIDTH = (
+    *(nn.Linear, nn.LayerNorm, nn.RMSNorm, Scaling, Norm, RunningMean),
+    *(ShortConv, CausalConv1d, DenseBlock, AttentionBlock),
+)
+_COMPOSITES = (Block, HyenaBlock, FeedForward, FilterBlock, SignalModel)
 
 
 def lower(model: nn.Module, highest_order: float = math.inf) -> list[Graph | nn.Module]:
@@ -33,14 +58,15 @@ def lower(model: nn.Module, highest_order: float = math.inf) -> list[Graph | nn.
         before = stages[-1].nodes[-1].width if stages and isinstance(stages[-1], Graph) else None
         width = _input_width(module) or before or _next_width(modules[index:])
         is_ready = width is not None and _has_graph(module, highest_order)
-        if graph and (not is_ready or type(module) is SignalModel):
+        scaling = module if isinstance(module, Scaling) else getattr(module, "input_scaling", None)
+        if graph and (not is_ready or scaling is not None):
             _close(graph)
             graph = None
         if width is None or not is_ready:
             stages.append(module)
             continue
         if graph is None:
-            graph = _open(width, getattr(module, "input_scaling", None))
+            graph = _open(width, scaling)
             stages.append(graph)
         if graph.nodes[-1].width != width:
             raise SpirulaError(
@@ -85,6 +111,13 @@ def _chain(module: nn.Module) -> Iterator[nn.Module]:
     elif isinstance(module, SNAIL | TCBlock) and _is_plain(module, SNAIL, TCBlock):
         for part in module.parts():
             yield from _chain(part)
+    elif isinstance(module, Classifier) and _is_plain(module, Classifier):
+        ends = module.last_norm, module.head, module.pool
+        yield from filter(None, (module.scaling, module.embed, *module.stack, *ends))
+    elif isinstance(module, LanguageModel) and _is_plain(module, LanguageModel):
+        head = nn.Linear(module.width, module.vocabulary, bias=False, device="meta")
+        head.weight = module.embed.weight
+        yield from (module.embed, *module.stack, module.last_norm, head)
     else:
         yield module
 
@@ -105,9 +138,9 @@ def _has_graph(module: nn.Module, highest_order: float) -> bool:
     if isinstance(module, RTF):
         is_short = module.state_size <= highest_order
         return _is_plain(module, RTF) and is_short and not module.unstable_channels().any()
-    if isinstance(module, Block | FilterBlock | SignalModel):
+    if isinstance(module, _COMPOSITES):
         inner = (leaf for part in module.parts() for leaf in _chain(part))
-        return _is_plain(module, Block, FilterBlock, SignalModel) and all(
+        return _is_plain(module, *_COMPOSITES) and all(
             _has_graph(leaf, highest_order) for leaf in inner
         )
     return (
@@ -119,14 +152,14 @@ def _has_graph(module: nn.Module, highest_order: float) -> bool:
 def _emit(graph: Graph, module: nn.Module, x: Node) -> Node:
     """Add the module's nodes, and return the last, which is its output."""
     match module:
-        case nn.Identity() | nn.Dropout():
+        case nn.Identity() | nn.Dropout() | Scaling():  # scaling is done as the graph opens
             return x
         case nn.Linear():
             return graph.linear(x, module.weight, module.bias)
         case nn.SiLU():
             return graph.gate(x, x)
         case nn.GLU():
-            return graph.gate(*graph.halves(x))
+            return graph.gate(*graph.split(x))
         case nn.LayerNorm() | nn.RMSNorm():
             weight = torch.ones(x.width) if module.weight is None else module.weight
             bias = getattr(module, "bias", None)
@@ -141,6 +174,17 @@ def _emit(graph: Graph, module: nn.Module, x: Node) -> Node:
             return graph.add(
                 Op.NORM, x, constants=constants, sizes=(isinstance(module, nn.LayerNorm),)
             )
+        case Norm(kind="batch"):
+            return graph.add(Op.SCALE, x, constants=module.frozen())
+        case Norm():
+            constants = module.weight, module.bias, torch.tensor([EPSILON], dtype=torch.float64)
+            return graph.add(Op.NORM, x, constants=constants, sizes=(True,))
+        case RunningMean():
+            return graph.add(Op.MEAN, x)
+        case ShortConv():
+            b = F.pad(module.weight.T, (0, int(module.kernel_size == 1)))
+            y = graph.add(Op.FILTER, x, constants=(b, torch.zeros_like(b)))
+            return graph.add(Op.SCALE, y, constants=(torch.ones(x.width), module.bias))
         case RTF():
             return graph.add(Op.FILTER, x, constants=module.coefficients())
         case CausalConv1d():
@@ -151,7 +195,7 @@ def _emit(graph: Graph, module: nn.Module, x: Node) -> Node:
             return graph.linear(taps, module.weight.flip(2).mT.flatten(1), module.bias)
         case DenseBlock():
             bias = torch.cat([0 * module.bias, module.bias])
-            past, present = graph.halves(graph.linear(x, module.weight, bias))
+            past, present = graph.split(graph.linear(x, module.weight, bias))
             late = graph.add(Op.DELAY, past, sizes=(module.dilation,))
             return _append_gated(graph, x, graph.add(Op.ADD, present, late))
         case FilterBlock():
@@ -164,12 +208,8 @@ def _emit(graph: Graph, module: nn.Module, x: Node) -> Node:
                 (module.heads, module.k_size, module.window or 0),
             )
             return graph.concat(x, graph.add(Op.ATTEND, qkv, width=module.v_size, sizes=sizes))
-        case Block():
-            filtered = _emit(graph, module.rtf, x)
-            both = _emit(
-                graph, module.mix, graph.add(Op.GELU, filtered) if module.gelu else filtered
-            )
-            return graph.add(Op.ADD, x, graph.gate(*graph.halves(both)))
+        case Residual():
+            return _emit_residual(graph, module, x)
         case SignalModel():
             total = None
             for share, network in zip(module.shares, module.parts(), strict=True):
@@ -184,6 +224,19 @@ def _emit(graph: Graph, module: nn.Module, x: Node) -> Node:
     return graph.add(_ACTIVATIONS[type(module)], x)
 
 
+def _emit_residual(graph: Graph, block: Residual, x: Node) -> Node:
+    norm = block.normalize
+    y = _emit(graph, norm, x) if norm and block.prenorm else x
+    if isinstance(block, HyenaBlock):
+        x0, x1, v = graph.split(_emit(graph, block.short, _emit(graph, block.project, y)), 3)
+        y = graph.add(Op.MULTIPLY, x0, _emit(graph, block.rtf, graph.add(Op.MULTIPLY, v, x1)))
+    else:
+        y = _emit(graph, block.get_submodule("rtf" if isinstance(block, Block) else "project"), y)
+    y = _emit(graph, block.mix, graph.add(Op.GELU, y) if block.gelu else y)
+    y = graph.add(Op.ADD, x, y if y.width == x.width else graph.gate(*graph.split(y)))
+    return _emit(graph, norm, y) if norm and not block.prenorm else y
+
+
 def _append_gated(graph: Graph, x: Node, pre: Node) -> Node:
-    value, opening = graph.halves(pre)
+    value, opening = graph.split(pre)
     return graph.concat(x, graph.gate(graph.add(Op.TANH, value), opening))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,9 @@ from spirula.models.snail import FEW_SHOT
 from spirula.tasks.episodes import Indices, distort, draw_episodes, pick_examples
 from spirula.tasks.few_shot import embed_all, score_episodes
 from spirula.tasks.options import FitFewShot
-from spirula.training.runner import check_options, mixed_precision, rise_and_fall, seeded, train
+from spirula.training import processes
+from spirula.training.optimizers import rise_and_fall
+from spirula.training.runner import Step, check_options, mixed_precision, seeded, train
 from spirula.training.soap import SOAP
 
 _BUILT_IN = "conv", "resnet"
@@ -89,7 +92,12 @@ class _FewShotTask:
             return rise_and_fall(done / self.share)
         return rise_and_fall((done - self.share) / (1 - self.share))
 
-    def loss(self, random: np.random.Generator, done: float) -> Tensor:
+    def losses(self, step: Step) -> Iterator[Tensor]:
+        """Each process draws its own batch, since the examples in one are scored on each other."""
+        random = step.random.spawn(processes.index())[-1] if processes.index() else step.random
+        yield processes.mean(self._loss(random, step.done))
+
+    def _loss(self, random: np.random.Generator, done: float) -> Tensor:
         if done < self.share:
             examples, shape = self._draw(random, self.batch // 2, 2)
             with mixed_precision(examples.device, self.options.precision):

@@ -1,13 +1,37 @@
 """Each job's settings, which are also its flags. This file does not import torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from tyro.conf import Positional
 
-from spirula.errors import check_between, check_choice, check_count, check_number
-from spirula.training.options import Precision, Training
+from spirula.errors import (
+    SpirulaError,
+    check_between,
+    check_chance,
+    check_choice,
+    check_count,
+    check_number,
+)
+from spirula.tasks import presets
+from spirula.training.options import Optimizer, Precision, Training
+
+Options = TypeVar("Options", bound=Training)
+Constraint = Literal["stable", "montel", "none"]
+Benchmark = Literal[
+    "listops", "text", "retrieval", "image", "pathfinder", "path-x", "speech-commands"
+]
+
+
+def _filled(options: Options, table: Mapping[Any, presets.Settings], name: str | None) -> Options:
+    if name not in table:
+        check_choice("preset", name, [key for key in table if key])
+    unset = {key: value for key, value in table[name].items() if getattr(options, key) is None}
+    if options.steps or options.minutes:
+        unset.pop("epochs", None)
+    return replace(options, **unset)
 
 
 @dataclass
@@ -49,17 +73,6 @@ class FitSignal(Training):
         check_count("members", 1 if self.members is None else self.members)
         check_number("learning_rate", self.learning_rate, 0)
         check_number("validation", self.validation, 0, 0.5)
-
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "drawings": {"embedding": "conv", "image_size": 28, "turns": True},
-    "mini-imagenet": {
-        "embedding": "resnet",
-        "image_size": 84,
-        "turns": False,
-        "stack": "paper",
-    },
-}
 
 
 @dataclass
@@ -104,9 +117,7 @@ class FitFewShot(Training):
     """Of the embedding in training. auto is bfloat16 where the processor has it."""
 
     def with_preset(self) -> Self:
-        check_choice("preset", self.preset, PRESETS)
-        unset = {k: v for k, v in PRESETS[self.preset].items() if getattr(self, k) is None}
-        return replace(self, **unset)
+        return _filled(self, presets.FEW_SHOT, self.preset)
 
     def check(self) -> None:
         super().check()
@@ -122,3 +133,127 @@ class FitFewShot(Training):
             ("weight_decay", 9),
         ):
             check_between(name, getattr(self, name), 0, most)
+
+
+@dataclass(kw_only=True)
+class _Stack(Training):
+    """What the classifier and the language model share. None is the preset's or a fitting value."""
+
+    epochs: float | None = None
+    """Train for this many passes over the data instead."""
+    width: int | None = None
+    """Channels in each block."""
+    blocks: int | None = None
+    """Residual blocks."""
+    state_size: int | None = None
+    """The order of each filter."""
+    constraint: Constraint = "stable"
+    """How the filters are kept stable. none is the paper's, and may not stream."""
+    dropout: float | None = None
+    """The chance that training drops a value."""
+    batch_size: int | None = None
+    """Sequences in a step, shared among all processes."""
+    optimizer: Optimizer | None = None
+    """soap needs far fewer steps on small models."""
+    learning_rate: float | None = None
+    """The highest rate, reached after the warm-up."""
+    weight_decay: float | None = None
+    """Of the matrices."""
+    precision: Precision = "auto"
+    """Of products in training. auto is bfloat16 for wide models, where the processor has it."""
+
+    def check(self) -> None:
+        super().check()
+        if self.epochs is not None and (self.steps or self.minutes):
+            raise SpirulaError("Give only one of steps, minutes and epochs.")
+        check_number("epochs", 1 if self.epochs is None else self.epochs, 0)
+        for name in ("width", "blocks", "state_size", "batch_size"):
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value)
+        check_chance("dropout", self.dropout)
+        check_choice("optimizer", self.optimizer, get_args(Optimizer))
+        check_choice("precision", self.precision, get_args(Precision))
+        check_number("learning_rate", self.learning_rate, 0)
+        check_between("weight_decay", self.weight_decay, 0, 9)
+
+
+@dataclass
+class FitClassify(_Stack):
+    """Learn to label whole sequences or recordings."""
+
+    data: Positional[Path]
+    """A .ts, .tsv or .npz file, or a folder or zip of audio with a sub-folder for each class."""
+    causal: bool = False
+    """Read only the past, so that the model gives a running answer on a stream."""
+    validation: float | Path | None = None
+    """A share of the examples, or other data, that picks the best weights. By default 5%, or none
+    of fewer than 1,000 examples; the last weights are then kept."""
+    preset: Benchmark | None = None
+    """One of the RTF paper's settings. The data is then that benchmark's folder."""
+    frame: int | None = None
+    """Samples that make one step. By default 1, or 2 ms of audio."""
+    num_a: int | None = None
+    """Distinct denominators in a layer. By default, one for each channel."""
+    norm: Literal["batch", "layer"] | None = None
+    """The blocks' norm."""
+    prenorm: bool | None = None
+    """Whether it comes before the filters, or after the sum."""
+    init: Literal["zeros", "xavier", "montel"] | None = None
+    """How the filters start."""
+    crop: float | None = None
+    """Up to this share of each training sequence is cut off its ends at random."""
+    gain: float | None = None
+    """Training sequences are made up to this many decibels louder or softer. By default 12 for
+    audio, and otherwise 0."""
+    smoothing: float | None = None
+    """The share of each label that is spread over all classes."""
+    warmup: float | None = None
+    """The share of the run in which the rate rises."""
+    filter_learning_rate: float | None = None
+    """The filters' own rate."""
+    filter_weight_decay: float | None = None
+    """The filters' own decay."""
+
+    def with_preset(self) -> Self:
+        return _filled(self, presets.CLASSIFY, self.preset)
+
+    def check(self) -> None:
+        super().check()
+        for name in ("crop", "smoothing", "warmup"):
+            check_chance(name, getattr(self, name))
+        if isinstance(self.validation, int | float):
+            check_between("validation", self.validation, 0, 0.5)
+        check_count("frame", 1 if self.frame is None else self.frame)
+        check_between("gain", self.gain or 0, 0, 60)
+        check_between("filter_weight_decay", self.filter_weight_decay, 0, 9)
+        if self.filter_learning_rate is not None:
+            check_number("filter_learning_rate", self.filter_learning_rate, 0)
+
+
+@dataclass
+class FitText(_Stack):
+    """Learn to predict and write text."""
+
+    data: Positional[Path]
+    """Any file, read as bytes, or an .npy file of token ids."""
+    validation: float | Path = 0.1
+    """A share at the end of the data, or another file, that picks the best weights."""
+    preset: Literal["wikitext-103"] | None = None
+    """The RTF paper's model. The data is then the folder with wiki.train.raw and wiki.valid.raw."""
+    tokenizer: str | None = None
+    """Read text by this tokenizer.json, or this model's on Hugging Face, and not as bytes."""
+    vocabulary: int | None = None
+    """How many token ids there are. By default, up to the largest in the data."""
+    context: int | None = None
+    """Tokens in a training sequence."""
+
+    def with_preset(self) -> Self:
+        return _filled(self, presets.TEXT, self.preset)
+
+    def check(self) -> None:
+        super().check()
+        check_count("context", self.context, (self.state_size or 0) + 1)
+        if isinstance(self.validation, int | float):
+            check_number("validation", self.validation, 0, 0.5)
+        if self.vocabulary is not None:
+            check_between("vocabulary", check_count("vocabulary", self.vocabulary), 2, 2**24)

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,9 @@ from spirula.models.folder import open_as
 from spirula.stream import Stream
 from spirula.tasks.options import FitSignal
 from spirula.tasks.signal import SETTLING
-from spirula.training.runner import check_options, rise_and_fall, seeded, train
+from spirula.training import processes
+from spirula.training.optimizers import rise_and_fall
+from spirula.training.runner import Step, check_options, seeded, train
 from spirula.training.soap import SOAP
 
 _FEWEST_ROWS = 128
@@ -82,15 +85,17 @@ class _SignalTask:
     def schedule(self, done: float) -> float:
         return rise_and_fall(done * self.model.members % 1, power=2)
 
-    def loss(self, random: np.random.Generator, done: float) -> Tensor:
+    def losses(self, step: Step) -> Iterator[Tensor]:
         """Members train in turn, and the model averages those that have begun."""
-        shares, member = self.model.shares, int(done * self.model.members)
+        shares, member = self.model.shares, int(step.done * self.model.members)
         shares.zero_()[: member + 1] = 1 / (member + 1)
-        starts = random.integers(self.split - self.window + 1, size=(self.options.batch_size, 1))
-        rows = starts + np.arange(self.window)
+        starts = step.random.integers(
+            self.split - self.window + 1, size=(self.options.batch_size, 1)
+        )
+        rows = processes.own_batch(starts) + np.arange(self.window)
         x, y = (torch.from_numpy(part[rows]).to(shares.device) for part in self.scaled)
         error: Tensor = (self.model.networks[member](x) - y)[:, self.settling :]
-        return error.square().mean().add(1e-24).sqrt()  # the root's slope is infinite at 0
+        yield processes.mean(error.square()).add(1e-24).sqrt()  # the root's slope is infinite at 0
 
     def validate(self) -> dict[str, float]:
         spread = self.model.target_scaling.spread

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
-from spirula.files import atomic_path
+from spirula.files import atomic_path, is_unfinished
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -40,12 +40,19 @@ def write_checkpoint(
         path.write_bytes(safetensors.torch.save(copies, metadata))
 
 
+def has_checkpoint(folder: Path) -> bool:
+    """A run that was killed before its first checkpoint left at most a part of one."""
+    if (folder / CHECKPOINT).is_file():
+        return True
+    if folder.is_file() or any(not is_unfinished(path) for path in folder.glob("*")):
+        raise SpirulaError(f"{folder} has no checkpoint to resume from.")
+    return False
+
+
 def read_checkpoint(
     folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: dict[str, Any]
 ) -> Progress:
     path, groups = folder / CHECKPOINT, defaultdict[str, dict[str, Tensor]](dict)
-    if not path.is_file():
-        raise SpirulaError(f"{folder} has no checkpoint to resume from.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             progress = Progress(**json.loads(file.metadata()["progress"]))

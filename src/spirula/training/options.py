@@ -7,6 +7,7 @@ from typing import Literal
 from spirula.errors import SpirulaError, check_between, check_count, check_number
 
 Precision = Literal["auto", "float32", "bfloat16"]
+Optimizer = Literal["soap", "adamw"]
 
 
 @dataclass(kw_only=True)
@@ -22,7 +23,9 @@ class Training:
     device: str = "auto"
     """auto, cpu, cuda, cuda:1, ..."""
     resume: bool = False
-    """Go on from the last checkpoint in the output folder."""
+    """Go on from the last checkpoint in the output folder, if the run got that far."""
+    track: tuple[str, ...] = ()
+    """Also send the figures to these trackers of Accelerate's, such as tensorboard or wandb."""
     quiet: bool = False
     """Show no progress."""
 

@@ -4,24 +4,39 @@ import dataclasses
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import rich.console
-import rich.progress
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
-from spirula.files import atomic_path
-from spirula.models.folder import METRICS, check_unused, save
-from spirula.training.checkpoint import CHECKPOINT, Progress, read_checkpoint, write_checkpoint
+from spirula.files import is_unfinished
+from spirula.models.folder import check_unused, save
+from spirula.training import processes
+from spirula.training.checkpoint import (
+    CHECKPOINT,
+    Progress,
+    has_checkpoint,
+    read_checkpoint,
+    write_checkpoint,
+)
 from spirula.training.options import Precision, Training
+from spirula.training.report import Report, check_trackers
+
+Saver = Callable[[nn.Module, Path], None]
+
+
+class Step(NamedTuple):
+    number: int
+    done: float  # the share of the run before it
+    random: np.random.Generator  # the same in every process, and in a resumed run
 
 
 class Task(Protocol):
@@ -37,19 +52,11 @@ class Task(Protocol):
     def schedule(self, done: float) -> float:
         """The share of the highest learning rate to use when this much of the run is done."""
 
-    def loss(self, random: np.random.Generator, done: float) -> Tensor:
-        """Draw a batch and score it."""
+    def losses(self, step: Step) -> Iterator[Tensor]:
+        """Draw data and score it, with `processes.mean`. The weights move after each loss."""
 
     def validate(self) -> dict[str, float]:
-        """Figures on held-out data. The weights with the lowest first figure are kept."""
-
-
-class _Objective(nn.Module):
-    """A task's loss as one `forward`, which is what several processes keep in step."""
-
-    def __init__(self, task: Task) -> None:
-        super().__init__()
-        self.model, self.forward = task.model, task.loss
+        """Figures on held-out data. The weights with the lowest first figure, or the last, stay."""
 
 
 def mixed_precision(device: torch.device, precision: Precision) -> torch.autocast:
@@ -63,6 +70,7 @@ def mixed_precision(device: torch.device, precision: Precision) -> torch.autocas
 def check_options(options: Training) -> None:
     """Fail before any data is read."""
     options.check()
+    check_trackers(options.track)
     if not options.resume:
         can_resume = (options.out / CHECKPOINT).exists()
         check_unused(options.out, "pass --resume" if can_resume else "remove it")
@@ -76,98 +84,101 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def train(task: Task, options: Training) -> None:
+def train(task: Task, options: Training, keep: Saver = partial(save, overwrite=True)) -> None:
     """Leave the best model in `options.out`, beside its figures and a checkpoint."""
-    staged = DistributedDataParallelKwargs(find_unused_parameters=True)
-    accelerator = Accelerator(device_placement=False, kwargs_handlers=[staged])
-    device = _device(options.device, accelerator)
-    task.model.to(device).train()
-    optimizer = task.optimizer()
+    accelerator = Accelerator(
+        device_placement=False,
+        cpu=not torch.accelerator.is_available(),  # or processes on CPUs would not find each other
+        log_with=list(options.track),
+        project_dir=options.out,
+    )
+    device, model = _device(options.device, accelerator), task.model
+    model.to(device).train()
+    optimizer, progress = task.optimizer(), Progress(_recipe(task, options))
     rates = [group["lr"] for group in optimizer.param_groups]
-    progress = Progress(_recipe(task, options))
-    if options.resume:
-        progress = read_checkpoint(options.out, task.model, optimizer, progress.recipe)
-    elif accelerator.is_main_process:
-        write_checkpoint(options.out, task.model, optimizer, progress)
-    objective = accelerator.prepare_model(_Objective(task))
+    if options.resume and has_checkpoint(options.out):
+        progress = read_checkpoint(options.out, model, optimizer, progress.recipe)
+    accelerator.wait_for_everyone()
+    if accelerator.is_main_process:
+        for leftover in filter(is_unfinished, options.out.glob(".*")):
+            leftover.unlink()
+        write_checkpoint(options.out, model, optimizer, progress)
 
     def fraction() -> float:
         if options.minutes is None:
             return progress.step / (options.steps or task.default_steps)
         return progress.seconds / (60 * options.minutes)
 
+    def check_finite(value: float) -> None:
+        if not math.isfinite(value):
+            kept = f" The best weights so far are in {options.out}." if progress.history else ""
+            raise SpirulaError(
+                f"The loss became {value} at step {progress.step}.{kept} Start again in another "
+                "folder, with a lower learning rate."
+            )
+
+    def update(loss: Tensor) -> Tensor:
+        if device.type == "cpu":  # elsewhere this would stall the host, so it waits
+            check_finite(loss.item())
+        optimizer.zero_grad()
+        loss.backward()
+        processes.synchronize(model)
+        try:
+            optimizer.step()
+        except torch.linalg.LinAlgError:  # SOAP, on a gradient that is not finite
+            check_finite(math.nan)
+        return loss.detach()
+
+    def review(loss: float) -> None:
+        is_sound = all(weight.isfinite().all() for weight in model.parameters())
+        check_finite(loss if is_sound else math.nan)
+        model.eval()
+        with torch.no_grad():
+            figures = task.validate()
+        model.train()
+        check_finite(score := next(iter(figures.values()), 0.0))
+        row = {"step": progress.step, "seconds": round(progress.seconds, 2), "loss": loss}
+        is_best, progress.best = score <= progress.best, min(score, progress.best)
+        progress.history.append({**row, **figures})
+        if accelerator.is_main_process:
+            if is_best:
+                keep(model, options.out)
+            report.record(progress.history, fraction())
+            write_checkpoint(options.out, model, optimizer, progress)
+
     losses: list[Tensor] = []
-    with _bar(options.quiet or not accelerator.is_main_process) as bar, seeded(options.seed):
-        line, clock = bar.add_task("", total=1), time.monotonic()
+    with Report(accelerator, options, progress.recipe) as report, seeded(options.seed):
+        clock = time.monotonic()
         while (done := fraction()) < 1:
-            # Each step's randomness comes from its number, so a resumed run repeats it.
-            random = np.random.default_rng([options.seed, progress.step, accelerator.process_index])
-            torch.default_generator.manual_seed(int(random.integers(2**62)))
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * task.schedule(done)
-            loss = objective(random, done)
-            if device.type == "cpu":  # elsewhere this would stall the host, so it waits
-                _check_finite(loss.item(), progress, options.out)
-            optimizer.zero_grad()
-            accelerator.backward(loss)
-            optimizer.step()
-            losses.append(loss.detach())
+            losses += map(
+                update, task.losses(_begin_step(options.seed, progress.step, done, device))
+            )
             if progress.step:  # the first step may compile kernels
                 progress.seconds += time.monotonic() - clock
-            if accelerator.num_processes > 1:  # all must agree on when to stop
+            if options.minutes and processes.count() > 1:  # all must agree on when to stop
                 progress.seconds = broadcast_object_list([progress.seconds])[0]
             progress.step, clock = progress.step + 1, time.monotonic()
             if int(fraction() * task.validations) > int(done * task.validations):
-                mean = torch.stack(losses).mean().item()
-                _check_finite(mean, progress, options.out)
+                review(torch.stack(losses).mean().item())
                 losses.clear()
-                if accelerator.is_main_process:
-                    summary = _validate_and_save(task, optimizer, progress, mean, options.out)
-                    bar.update(line, description=summary)
-                    if not bar.console.is_terminal and not bar.disable:
-                        bar.console.print(f"{min(1, fraction()):4.0%} {summary}", soft_wrap=True)
-            bar.update(line, completed=fraction())
+            report.advance(fraction())
     accelerator.wait_for_everyone()
 
 
-def rise_and_fall(done: float, power: float = 1) -> float:
-    """A short warm-up, then a decay to zero."""
-    return min(0.02 + 50 * done, math.pow(1 - done, power))
-
-
-def _validate_and_save(
-    task: Task, optimizer: torch.optim.Optimizer, progress: Progress, loss: float, folder: Path
-) -> str:
-    task.model.eval()
-    with torch.no_grad():
-        figures = task.validate()
-    task.model.train()
-    score = next(iter(figures.values()))
-    _check_finite(score, progress, folder)
-    if score <= progress.best:
-        progress.best = score
-        save(task.model, folder, overwrite=True)
-    progress.history.append(
-        {"step": progress.step, "seconds": round(progress.seconds, 2), "loss": loss, **figures}
-    )
-    with atomic_path(folder / METRICS, overwrite=True) as path:
-        path.write_text("".join(json.dumps(row) + "\n" for row in progress.history))
-    write_checkpoint(folder, task.model, optimizer, progress)
-    shown = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in figures.items())
-    return f"step {progress.step}, {shown}"
-
-
-def _check_finite(value: float, progress: Progress, folder: Path) -> None:
-    if not math.isfinite(value):
-        kept = f" The best weights so far are in {folder}." if progress.history else ""
-        raise SpirulaError(
-            f"The loss became {value} at step {progress.step}.{kept} Start again in another "
-            "folder, with a lower learning rate."
-        )
+def _begin_step(seed: int, number: int, done: float, device: torch.device) -> Step:
+    """A step's randomness comes from its number. Torch's differs by process, for dropout."""
+    random = np.random.default_rng([seed, number])
+    drawn = int(random.integers(2**62)) + processes.index()
+    torch.default_generator.manual_seed(drawn)
+    if device.type != "cpu":
+        torch.manual_seed(drawn)  # this visits every kind of device, which takes time
+    return Step(number, done, random)
 
 
 def _recipe(task: Task, options: Training) -> dict[str, Any]:
-    free = ("data", "out", "device", "resume", "quiet")
+    free = ("data", "out", "device", "resume", "quiet", "track")
     settings = {k: v for k, v in dataclasses.asdict(options).items() if k not in free}
     settings = json.loads(json.dumps(settings, default=str))
     return {**settings, "data's checksum": task.fingerprint}
@@ -180,16 +191,3 @@ def _device(name: str, accelerator: Accelerator) -> torch.device:
     except (AssertionError, ImportError, RuntimeError) as error:
         raise SpirulaError(f"There is no device {name!r} here. Try cpu or auto.") from error
     return device
-
-
-def _bar(hidden: bool) -> rich.progress.Progress:
-    return rich.progress.Progress(
-        rich.progress.BarColumn(24),
-        rich.progress.TaskProgressColumn(),
-        rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
-        rich.progress.TextColumn("{task.description}"),
-        console=rich.console.Console(stderr=True, highlight=False),
-        refresh_per_second=2,
-        transient=True,
-        disable=hidden,
-    )

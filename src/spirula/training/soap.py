@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LARGEST_SIDE = 640  # longer sides of a matrix are not rotated
-
 
 class SOAP(torch.optim.Optimizer):
     """A weight counts as a matrix: its first axis by the rest. Bases last `refresh` steps."""
@@ -23,8 +21,13 @@ class SOAP(torch.optim.Optimizer):
         lr: float,
         betas: tuple[float, float] = (0.95, 0.99),
         refresh: int = 20,
+        largest_side: int = 640,
     ) -> None:
-        """The weights of a group either all have gradients, or none has."""
+        """The weights of a group either all have gradients, or none has.
+
+        Sides longer than `largest_side` are not rotated.
+        """
+        self.largest_side = largest_side
         # Weights of one shape move as one batch, since small ops cost by the call.
         batches = []
         for group in groups:
@@ -49,7 +52,7 @@ class SOAP(torch.optim.Optimizer):
         shape, rows = gradient.shape, weights[0].shape[0] if weights[0].dim() else 1
         gradient, state = gradient.reshape(len(weights), rows, -1), self.state[weights[0]]
         if not state:
-            state.update(_initial_state(gradient))
+            state.update(_initial_state(gradient, self.largest_side))
         count, bases = int(state["step"].add_(1)), (state.get("left"), state.get("right"))
         mean = state["mean"].lerp_(gradient, 1 - fast)
         variance = state["variance"].lerp_(_rotate(gradient, *bases).square(), 1 - slow)
@@ -79,10 +82,10 @@ def _rotate(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
     return x if right is None else x @ right
 
 
-def _initial_state(gradient: Tensor) -> dict[str, Tensor]:
+def _initial_state(gradient: Tensor, largest_side: int) -> dict[str, Tensor]:
     state = {name: torch.zeros_like(gradient) for name in ("mean", "variance")}
     for side, size in zip(("left", "right"), gradient.shape[1:], strict=True):
-        if 1 < size <= _LARGEST_SIDE:
+        if 1 < size <= largest_side:
             state[side] = torch.eye(size).to(gradient).repeat(len(gradient), 1, 1)
             state[f"{side}_covariance"] = torch.zeros_like(state[side])
     return {**state, "step": torch.zeros((), dtype=torch.int64)}

@@ -64,14 +64,17 @@ def tanh(like: Array, x: Vector) -> Vector:
 
 
 @inline
-def gelu(like: Array, x: Vector) -> Vector:
+def normal(like: Array, x: Vector) -> tuple[Vector, Vector]:
+    """The standard normal's share below x, and its density there."""
+    bell = exp(like, x * x * -0.5)
     if lanes(like) == WIDE:
+        share = x
         for index in range(WIDE):
-            x = with_lane(
-                x, index, lane(x, index) * math.erfc(lane(x, index) * -math.sqrt(0.5)) / 2
-            )
-        return x
-    t, series = splat(like, 1) / (absolute(x) * (0.3275911 * math.sqrt(0.5)) + 1.0), splat(like, 0)
-    for coefficient in _ERFC:
-        series = (series + coefficient) * t
-    return maximum(splat(like, 0), x) - absolute(x) * series * exp(like, x * x * -0.5) * 0.5
+            share = with_lane(share, index, math.erfc(lane(x, index) * -math.sqrt(0.5)) / 2)
+    else:
+        t = splat(like, 1) / (absolute(x) * (0.3275911 * math.sqrt(0.5)) + 1.0)
+        series = splat(like, 0)
+        for coefficient in _ERFC:
+            series = (series + coefficient / 2) * t
+        share = if_less(x, splat(like, 0), series * bell, splat(like, 1) - series * bell)
+    return share, bell * (1 / math.sqrt(2 * math.pi))

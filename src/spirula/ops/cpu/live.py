@@ -41,6 +41,16 @@ def delay(x: Array, y: Array, ring: Array, age: int) -> None:
         slot = slot + 1 if slot + 1 < steps else 0
 
 
+@routine
+def mean_row(x: Array, y: Array, total: Array, age: int) -> None:
+    for t in range(len(x)):
+        for j in range(0, len(total), WIDE):
+            left = len(total) - j
+            value = load_some(total, total, j, left) + load_some(total, x, t * pitch(x) + j, left)
+            store_some(total, j, left, value)
+            store_some(y, t * pitch(y) + j, left, value * (1 / (age + t + 1)))
+
+
 @inline
 def _echoes(b: Array, a: Array, order: int, w: Array, at: int, sums: Vector) -> None:
     """What w[at : at + order] adds to the next block's outputs, and then to its feedback."""

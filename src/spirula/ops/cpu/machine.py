@@ -11,22 +11,21 @@ from numba import types
 from numba.core import cgutils
 from numba.np import arrayobj
 
-from spirula.ops.cpu.activations import gelu, maximum, sigmoid, tanh
+from spirula.ops.cpu.activations import maximum, normal, sigmoid, tanh
 from spirula.ops.cpu.attention import QUERIES
 from spirula.ops.cpu.jit import Array, inline, kernel, routine, view
-from spirula.ops.cpu.live import ROOM, attend_row, copy_row, delay, filter_row
+from spirula.ops.cpu.layer_norm import centre, rescale
+from spirula.ops.cpu.live import ROOM, attend_row, copy_row, delay, filter_row, mean_row
 from spirula.ops.cpu.matmul import PANEL_VECTORS, VECTORS, apply_panel, pitch, strided
 from spirula.ops.cpu.simd import (
     WIDE,
     intrinsic,
-    lane,
     lanes,
     load,
     load_some,
     splat,
     store,
     store_some,
-    total,
 )
 from spirula.ops.cpu.sliding import BLOCK
 from spirula.ops.graph import Op
@@ -102,7 +101,7 @@ def _each(op: int, x: Array, other: Array, y: Array) -> None:
             elif op == Op.RELU.value:
                 value = maximum(splat(y, 0), value)
             else:
-                value = gelu(y, value)
+                value *= normal(y, value)[0]
             store(y, row * pitch(y) + j, value)
 
 
@@ -117,21 +116,16 @@ def _linear(x: Array, y: Array, step: Array) -> None:
 
 @routine
 def _norm(x: Array, y: Array, step: Array) -> None:
-    width, size = x.shape[1], lanes(x)
+    width = x.shape[1]
     weight = _array_at(step[WEIGHT], (width + 1,), x.dtype)  # then epsilon
     bias = _array_at(step[BIAS], (width,), x.dtype)
     for row in range(len(x)):
-        at, to, mean, power = row * pitch(x), row * pitch(y), splat(x, 0), splat(x, 0)
-        for j in range(0, width * step[SIZE], size):
-            mean += load_some(x, x, at + j, width - j)
-        mean = total(mean) * (1 / width)
-        for j in range(0, width, size):
-            store(y, to + j, load(x, at + j) - mean)
-            centred = load_some(y, y, to + j, width - j)
-            power += centred * centred
-        scale = (lane(total(power), 0) / width + weight[width]) ** -0.5
-        for j in range(0, width, size):
-            store(y, to + j, load(y, to + j) * scale * load(weight, j) + load(bias, j))
+        at, to, scale = row * pitch(x), row * pitch(y), 1.0
+        if step[OP] == Op.NORM.value:
+            scale = centre(x, at, y, to, width, step[SIZE] > 0, weight[width])
+        else:
+            copy_row(x, at, y, to, width)
+        rescale(y, to, width, scale, weight, bias)
 
 
 @inline
@@ -142,6 +136,8 @@ def _stateful(
     if step[OP] == Op.DELAY.value:
         rings = _array_at(step[STATE], (row + 1, length, x.shape[1]), x.dtype)
         delay(x, y, rings[row], age)
+    elif step[OP] == Op.MEAN.value:
+        mean_row(x, y, _array_at(step[STATE], (row + 1, x.shape[1]), np.float64)[row], age)
     elif step[OP] == Op.FILTER.value:
         tiles, terms = -(-x.shape[1] // WIDE), length - ROOM - BLOCK
         filters = _array_at(step[WEIGHT], (tiles, 2, terms, WIDE), np.float64)
@@ -204,7 +200,7 @@ def execute(
                     _each(op, x, other, y)
                 elif op == Op.LINEAR.value:
                     _linear(x, y, step)
-                elif op == Op.NORM.value:
+                elif op <= Op.NORM.value:
                     _norm(x, y, step)
                 else:
                     for i in range(rows):

@@ -178,6 +178,8 @@ class Program:
     def _rest(self, node: Node, batch: int) -> Array:
         shape: tuple[int, ...]
         dtype, shape = self._dtype, (batch, node.sizes[0] if node.sizes else 0, node.width)
+        if node.op == Op.MEAN:
+            dtype, shape = np.dtype(np.float64), (batch, 1, node.width)
         if node.op == Op.FILTER:
             length = node.constants[0].shape[1] - 1 + ROOM + 2 * BLOCK
             dtype, shape = np.dtype(np.float64), (batch, -(-node.width // WIDE), length, WIDE)

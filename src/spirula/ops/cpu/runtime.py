@@ -54,6 +54,11 @@ def split(total: int, pieces: int, multiple: int = 1) -> list[tuple[int, int]]:
     return [(start, stop) for start, stop in itertools.pairwise(cuts) if stop > start]
 
 
+def split_rows(x: Tensor) -> list[tuple[int, int]]:
+    """The jobs for a light pass over the `rows` of x."""
+    return split(x.numel() // x.shape[-1], threads_for(x.numel()))
+
+
 def run(work: Callable[[Job], None], jobs: Sequence[Job]) -> None:
     """Do the jobs at the same time. `work` spends its time in kernels, which release the GIL."""
     if len(jobs) == 1:

@@ -1,4 +1,4 @@
-"""Dilated gated convolutions and causal attention."""
+"""Convolutions of a few taps, and causal attention."""
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,11 @@ def delayed(x: Tensor, steps: int, age: Tensor | None) -> Tensor:
     late = x.roll(steps, 1)
     age = torch.arange(x.shape[1], device=x.device) if age is None else age
     return late.masked_fill((age < steps)[..., None], 0)
+
+
+def short_convolution(x: Tensor, taps: Tensor, bias: Tensor, age: Tensor | None) -> Tensor:
+    """Each channel of x with its own few taps (lags, channels)."""
+    return sum((delayed(x, lag, age) * tap for lag, tap in enumerate(taps.unbind())), bias)
 
 
 def dense_stack(

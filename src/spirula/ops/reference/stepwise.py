@@ -8,9 +8,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def gated_sum(x: Tensor, both: Tensor, bias: Tensor) -> Tensor:
-    """x (..., channels) plus the GLU of both (..., 2 * channels) and its bias."""
-    return x + F.glu(both + bias)
+def mix(
+    x: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, inner: Tensor | None,
+    outer: Tensor | None, gelu: bool,
+) -> Tensor:  # fmt: skip
+    """x + outer * Linear(inner * GELU(hidden)). A Linear twice as wide as x ends in a GLU."""
+    hidden = F.gelu(hidden) if gelu else hidden
+    y = F.linear(hidden if inner is None else hidden * inner, weight, bias)
+    y = y if y.shape[2] == x.shape[2] else F.glu(y)
+    return x + (y if outer is None else y * outer)
 
 
 def pooled_convolution(weight: Tensor, images: Tensor) -> Tensor:

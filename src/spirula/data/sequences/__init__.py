@@ -1,0 +1,102 @@
+"""Labelled sequences from any format, one at a time, so that memory does not grow with their count."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from spirula.data.audio import read_recording
+from spirula.data.memory import check_memory
+from spirula.data.npz import Npz, open_npz
+from spirula.data.sequences.archive import read_rows, read_ts
+from spirula.data.sequences.example import Example, clean_label, without_padding
+from spirula.data.tree import File, name_folders, open_tree
+from spirula.errors import SpirulaError
+
+__all__ = ["TABLES", "Example", "hold", "read_examples"]
+
+TABLES = (".tsv", ".csv", ".txt", ".xlsx")
+_AUDIO = (".wav", ".flac", ".ogg", ".mp3", ".aiff", ".aif")
+_SPLIT_IT = "train on a part of it"
+
+
+def read_examples(path: Path, *, labelled: bool = True, held: bool = False) -> Iterator[Example]:
+    """`held` says that the caller keeps them all, so that too many are refused before reading."""
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix == ".npz":
+        examples = _read_npz(path, labelled, held)
+    elif suffix == ".ts" or suffix in TABLES:
+        if held and path.is_file():
+            check_memory(path, path.stat().st_size, _SPLIT_IT)
+        examples = read_ts(path) if suffix == ".ts" else read_rows(path)
+    elif suffix in ("", ".zip", *_AUDIO):
+        examples = _read_recordings(path, labelled)
+    else:
+        raise SpirulaError(f"{path} is not a .ts, .tsv or .npz file, nor a folder or zip of audio.")
+    example = None
+    for example in examples:
+        if labelled and example.label is None:
+            raise SpirulaError(
+                f"{example.where} has no label. In a header, name its column 'label'."
+            )
+        yield example
+    if example is None:
+        raise SpirulaError(f"{path} is empty: it holds no sequences.")
+
+
+def hold(examples: Iterator[Example]) -> list[Example]:
+    """All of them, if they fit in memory."""
+    kept, size = [], 0
+    for example in examples:
+        kept.append(example)
+        size, before = size + sum(part.nbytes for part in example.parts), size
+        if size >> 26 != before >> 26:
+            check_memory(f"The first {len(kept):,} examples", size, "train on fewer")
+    return kept
+
+
+def _read_npz(path: Path, labelled: bool, held: bool) -> Iterator[Example]:
+    with open_npz(path) as arrays:
+        shape, dtype = arrays.layout("x")
+        if len(shape) not in (2, 3) or dtype.kind not in "biuf" or shape[1] == 1 < shape[-1]:
+            raise SpirulaError(
+                f"'x' in {path} must be real numbers of shape (examples, time) or (examples, time, "
+                f"channels), not {dtype} of shape {shape}."
+            )
+        if held:
+            check_memory(f"'x' in {path}", math.prod(shape) * dtype.itemsize, _SPLIT_IT)
+        labels = _column(arrays, "y", shape[0], "biufSU") if labelled else None
+        lengths = _column(arrays, "lengths", shape[0], "iu") if "lengths" in arrays.names else None
+        for index, row in enumerate(arrays.rows("x")):
+            where = f"Row {index} of {path}"
+            if lengths is not None and not 0 < lengths[index] <= len(row):
+                raise SpirulaError(f"{where} has length {lengths[index]}, not 1 to {len(row)}.")
+            values = row[: None if lengths is None else lengths[index]]
+            values = without_padding(values[:, None] if values.ndim == 1 else values, where)
+            is_missing = labels is None or labels[index] != labels[index]
+            label = None if labels is None or is_missing else clean_label(labels[index]) or None
+            yield Example(str(index), where, (values,), label)
+
+
+def _column(arrays: Npz, name: str, count: int, kinds: str) -> np.ndarray:
+    values = arrays.whole(name)
+    if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in kinds:
+        raise SpirulaError(
+            f"{name!r} in {arrays.path} must hold one plain value for each of the {count} examples, "
+            f"not {values.dtype} of shape {values.shape}."
+        )
+    return values.ravel()
+
+
+def _read_recordings(path: Path, labelled: bool) -> Iterator[Example]:
+    with open_tree(path, _AUDIO) as files:
+        groups: dict[str, list[File]] = defaultdict(list)
+        for parts, file in files.items():
+            groups["/".join(parts[:-1])].append(file)
+        labels = name_folders(path, groups) if labelled and files else {}
+        for parts, file in files.items():
+            samples, rate = read_recording(file)
+            label = labels.get("/".join(parts[:-1]))
+            yield Example("/".join(parts), str(file), (samples,), label, rate)

@@ -1,0 +1,40 @@
+"""One sequence to classify, as every reader gives it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spirula.errors import SpirulaError
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    name: str  # in a table of predictions
+    where: str  # in a message
+    parts: tuple[NDArray[Any], ...]  # (time, channels) or ids (time,); two of them for a pair
+    label: str | None
+    sample_rate: int | None = None
+
+
+def without_padding(values: NDArray[Any], where: str) -> NDArray[Any]:
+    """(time, channels), less the steps at its end that are all NaN. The rest must be finite."""
+    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        real = np.flatnonzero(~np.isnan(values).all(1))
+        values = values[: real[-1] + 1 if len(real) else 0]
+        if len(gaps := np.flatnonzero(~finite[: len(values)].all(1))):
+            raise SpirulaError(f"{where} has a missing or infinite value at step {gaps[0]}.")
+    if not values.size:
+        raise SpirulaError(f"{where} has no values.")
+    return values
+
+
+def clean_label(label: object) -> str:
+    """1, 1.0 and 1.0000000e+00 are one class."""
+    text = (label.decode(errors="replace") if isinstance(label, bytes) else str(label)).strip()
+    if re.fullmatch(r"[+-]?\d+[.,]\d+([eE][+-]?\d\d?)?", text):
+        number = float(text.replace(",", "."))
+        return str(int(number)) if number.is_integer() else str(number)
+    return text

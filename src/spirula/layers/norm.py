@@ -1,0 +1,78 @@
+"""Layer and batch norm that know about padding."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from spirula import ops
+from spirula.errors import SpirulaError, check_choice, check_count
+from spirula.layers.base import Layer, check_state
+from spirula.layers.state import State
+
+NormKind = Literal["layer", "batch"]
+
+_LEAST_MOMENTUM = 0.03
+
+
+class Norm(Layer):
+    """Normalises each step's channels ("layer"), or each channel over a batch ("batch").
+
+    Batch statistics count real steps only, in all processes. After `eval()`, their running
+    averages take their place, so that rows are independent and the layer streams.
+    """
+
+    in_channels: int
+    out_channels: int
+    mean: Tensor
+    variance: Tensor
+    batches: Tensor
+
+    def __init__(self, channels: int, kind: NormKind = "layer") -> None:
+        super().__init__()
+        check_choice("norm", kind, get_args(NormKind))
+        self.channels = self.in_channels = self.out_channels = check_count("channels", channels)
+        self.kind = kind
+        self.weight, self.bias = map(nn.Parameter, (torch.ones(channels), torch.zeros(channels)))
+        if kind == "batch":
+            self.register_buffer("mean", torch.zeros(channels))
+            self.register_buffer("variance", torch.ones(channels))
+            self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
+
+    @property
+    def receptive_field(self) -> float:
+        return 1
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, {self.kind!r}"
+
+    def check_streamable(self) -> None:
+        if self.kind == "batch" and self.training:
+            raise SpirulaError("Batch norm in training reads the future. Call eval() to stream.")
+
+    def frozen(self) -> tuple[Tensor, Tensor]:
+        """The scale and shift of a batch norm after `eval()`."""
+        return ops.frozen_batch_norm(self.weight, self.bias, self.mean, self.variance)
+
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        if self.kind == "batch" and self.training:
+            y, mean, variance = ops.batch_norm(x, self.weight, self.bias, lengths)
+            # It starts high, so that even a short run forgets the first values.
+            momentum = (3 / (self.batches.add_(1) + 2)).clamp(min=_LEAST_MOMENTUM).to(self.mean)
+            self.mean.lerp_(mean.detach().to(self.mean), momentum)
+            self.variance.lerp_(variance.detach().to(self.mean), momentum)
+            return y
+        x = ops.clear_padding(x, lengths)
+        if self.kind == "layer":
+            return ops.clear_padding(ops.layer_norm(x, self.weight, self.bias), lengths)
+        scale, shift = self.frozen()
+        return ops.clear_padding(ops.cast(torch.addcmul(shift, x, scale), x.dtype), lengths)
+
+    def _init_state(self, batch_size: int) -> State:
+        return ()
+
+    def _chunk(
+        self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]:
+        check_state(state)
+        return self._forward(x, lengths, reset), ()

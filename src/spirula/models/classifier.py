@@ -1,0 +1,136 @@
+"""The RTF paper's classifier: residual blocks, a mean over time, and a linear head."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from spirula import ops
+from spirula.errors import SpirulaError, check_count
+from spirula.layers import RTF, Composite, Layer, Norm, RunningMean
+from spirula.layers.base import check_input, checked_lengths
+from spirula.layers.norm import NormKind
+from spirula.layers.rtf import Constraint, Init
+from spirula.models.block import Block, Through
+from spirula.models.inputs import Scaling, Tokens
+
+
+class Classifier(Composite):
+    """`logits` labels whole sequences. As a layer, it gives the logits of the sequence so far.
+
+    Args:
+        inputs: channels or, with `tokens`, how many token ids there are.
+        labels: the classes' names.
+        frame: samples that make one step. As a layer, the model reads them side by side.
+        bidirectional: without it the model is causal, and streams.
+        pairs: the model labels two sequences together, which are neighbouring rows.
+        sample_rate, preset: what the model was fitted on, so that other data is read alike.
+    """
+
+    out_channels: int
+
+    def __init__(
+        self,
+        inputs: int,
+        labels: Sequence[str],
+        *,
+        tokens: bool = False,
+        frame: int = 1,
+        width: int = 64,
+        blocks: int = 4,
+        state_size: int = 16,
+        trunc_len: int = 1024,
+        num_a: int | None = None,
+        bidirectional: bool = True,
+        norm: NormKind = "batch",
+        prenorm: bool = True,
+        dropout: float = 0.0,
+        init: Init = "zeros",
+        constraint: Constraint = "stable",
+        pairs: bool = False,
+        sample_rate: int | None = None,
+        preset: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.inputs, self.labels, self.tokens = check_count("inputs", inputs), list(labels), tokens
+        self.frame = check_count("frame", frame)
+        if tokens and frame > 1:
+            raise SpirulaError("Tokens are read one at a time, so frame must be 1.")
+        self.in_channels = None if tokens else inputs * frame
+        self.out_channels = check_count("The number of labels", len(self.labels), 2)
+        self.width, self.blocks = check_count("width", width), check_count("blocks", blocks)
+        self.state_size, self.trunc_len, self.num_a = state_size, trunc_len, num_a
+        self.bidirectional, self.init, self.constraint = bidirectional, init, constraint
+        self.norm, self.prenorm, self.dropout, self.pairs = norm, prenorm, dropout, pairs
+        self.sample_rate, self.preset = sample_rate, preset
+        self.scaling = None if tokens else Scaling(inputs * frame)
+        self.embed = Tokens(inputs, width) if tokens else nn.Linear(inputs * frame, width)
+        self.stack = nn.ModuleList(self._make_block() for _ in range(blocks))
+        self.last_norm = Norm(width, norm) if prenorm else None
+        self.compare = nn.Sequential(nn.Linear(4 * width, width), nn.GELU()) if pairs else None
+        self.head, self.pool = nn.Linear(width, self.out_channels), RunningMean(self.out_channels)
+
+    def _make_block(self) -> Block:
+        rtf = RTF(
+            *(self.width, self.state_size, self.trunc_len),
+            num_a=self.num_a,
+            bidirectional=self.bidirectional,
+            init=self.init,
+            constraint=self.constraint,
+        )
+        return Block(rtf, norm=self.norm, prenorm=self.prenorm, dropout=self.dropout)
+
+    def logits(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """(batch, labels), for whole sequences (batch, time, channels) or ids (batch, time)."""
+        check_input(x, ("batch", "time"), None if self.tokens else self.inputs)
+        lengths = checked_lengths(lengths, x)
+        if self.frame > 1:  # as in a stream, a last frame that is not full is not read
+            steps = x.shape[1] // self.frame
+            x = x[:, : steps * self.frame].reshape(len(x), steps, self.frame * self.inputs)
+            lengths = None if lengths is None else lengths // self.frame
+        features = self._features(ops.clear_padding(x, lengths), lambda part, x: part(x, lengths))
+        count = max(1, x.shape[1]) if lengths is None else lengths[:, None].clamp(min=1)
+        pooled = features.sum(1) / count  # the last norm has cleared the padding
+        if self.compare is not None:
+            if len(x) % 2:
+                raise SpirulaError(f"This model reads rows in pairs, and got {len(x)}.")
+            a, b = pooled[0::2], pooled[1::2]
+            pooled = self.compare(torch.cat([a, b, a - b, a * b], dim=1))
+        return ops.linear(pooled, self.head.weight, self.head.bias)
+
+    def parts(self) -> list[Layer]:
+        inner = [part for block in self._blocks() for part in block.parts()]
+        return [*inner, *([self.last_norm] if self.last_norm else []), self.pool]
+
+    def check_streamable(self) -> None:
+        if self.bidirectional:
+            raise SpirulaError(
+                "A bidirectional classifier reads the future, so it cannot stream. "
+                "Fit it with --causal (bidirectional=False)."
+            )
+        self._check_single()
+        for block in self._blocks():
+            block.check_streamable()
+
+    def flow(self, x: Tensor, through: Through) -> Tensor:
+        self._check_single()
+        features = self._features(x, through)
+        y = through(self.pool, ops.linear(features, self.head.weight, self.head.bias))
+        return y if self.tokens else ops.cast(y, x.dtype)
+
+    def _features(self, x: Tensor, through: Through) -> Tensor:
+        if self.scaling is None:
+            x = self.embed(x)
+        else:
+            x = self.embed(self.scaling(x).to(self.head.weight.dtype))
+        x = ops.cast(x, self.head.weight.dtype)  # under autocast too, the sum keeps its precision
+        for block in self._blocks():
+            x = block.flow(x, through)  # padding stays finite, so it need not be cleared each time
+        return through(self.last_norm, x) if self.last_norm else x
+
+    def _blocks(self) -> list[Block]:
+        return [block for block in self.stack if isinstance(block, Block)]
+
+    def _check_single(self) -> None:
+        if self.pairs:
+            raise SpirulaError("A classifier of pairs has no running answer. Call logits().")

@@ -1,0 +1,67 @@
+"""Hyena-RTF: gated RTF filters in place of attention, with tied embeddings."""
+
+from torch import Tensor, nn
+
+from spirula import ops
+from spirula.errors import check_count
+from spirula.layers import RTF, Composite, Layer, Norm
+from spirula.layers.rtf import Constraint
+from spirula.models.block import FeedForward, HyenaBlock, Residual, Through
+from spirula.models.inputs import Tokens
+
+_SPREAD = 0.02
+
+
+class LanguageModel(Composite):
+    """From token ids (batch, time) to the logits of each next token (batch, time, vocabulary).
+
+    Args:
+        context: the length that it trains on, and its filters' `trunc_len`. Inputs may be longer.
+        tokenizer: what the ids stand for: "bytes", "ids" of your own, or a tokenizer.json's text.
+    """
+
+    out_channels: int
+
+    def __init__(
+        self,
+        vocabulary: int = 256,
+        *,
+        width: int = 128,
+        blocks: int = 4,
+        state_size: int = 16,
+        context: int = 256,
+        dropout: float = 0.0,
+        constraint: Constraint = "stable",
+        tokenizer: str = "bytes",
+    ) -> None:
+        super().__init__()
+        self.vocabulary = self.out_channels = check_count("vocabulary", vocabulary, 2)
+        self.in_channels, self.tokenizer = None, tokenizer
+        self.width, self.blocks = check_count("width", width), check_count("blocks", blocks)
+        self.state_size, self.context = state_size, context
+        self.dropout, self.constraint = dropout, constraint
+        self.embed, self.stack = Tokens(vocabulary, width), nn.ModuleList()
+        for _ in range(blocks):
+            rtf = RTF(width, state_size, context, constraint=constraint)
+            self.stack += [HyenaBlock(rtf, dropout=dropout), FeedForward(width, dropout=dropout)]
+        self.last_norm = Norm(width)
+        nn.init.normal_(self.embed.weight, std=_SPREAD)
+        for block in self._blocks():
+            nn.init.normal_(block.mix.weight, std=_SPREAD * (2 * blocks) ** -0.5)
+            nn.init.zeros_(block.mix.bias)
+
+    def parts(self) -> list[Layer]:
+        return [*(part for block in self._blocks() for part in block.parts()), self.last_norm]
+
+    def check_streamable(self) -> None:
+        for block in self._blocks():
+            block.check_streamable()
+
+    def flow(self, x: Tensor, through: Through) -> Tensor:
+        x = self.embed(x)
+        for block in self._blocks():
+            x = block.flow(x, through)
+        return ops.linear(through(self.last_norm, x), self.embed.weight)
+
+    def _blocks(self) -> list[Residual]:
+        return [block for block in self.stack if isinstance(block, Residual)]

@@ -1,0 +1,53 @@
+"""The norms of residual blocks. `reference/norms.py` defines them."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from spirula.ops.cpu import batch_norm as over_batch
+from spirula.ops.cpu import layer_norm as over_channels
+from spirula.ops.dispatch import tuned
+from spirula.ops.precision import cast, working
+from spirula.ops.reference import norms as reference
+
+_layer_norm = tuned(
+    reference.layer_norm,
+    over_channels.forward,
+    over_channels.backward,
+    differentiable=3,
+    outputs_like=lambda x, *_: x.new_empty(x.shape),
+)
+_batch_norm = tuned(
+    reference.batch_norm,
+    over_batch.forward,
+    over_batch.backward,
+    differentiable=3,
+    outputs_like=lambda x, weight, *_: tuple(x.new_empty(y.shape) for y in (x, weight, weight)),
+)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    signal, op = working(x), _layer_norm if x.numel() else reference.layer_norm
+    return cast(op(signal, cast(weight, signal.dtype), cast(bias, signal.dtype)), x.dtype)
+
+
+def batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x normalised, and its mean and variance, over the real steps of every process's batch."""
+    signal = working(x)
+    given = signal, cast(weight, signal.dtype), cast(bias, signal.dtype), lengths
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        from torch.distributed.nn.functional import all_reduce
+
+        y, mean, variance = reference.pooled_batch_norm(*given, all_reduce)
+    else:
+        y, mean, variance = (_batch_norm if x.numel() else reference.batch_norm)(*given)
+    return cast(y, x.dtype), mean, variance
+
+
+def frozen_batch_norm(
+    weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The scale and shift that a batch norm is, once its statistics are fixed."""
+    scale = working(weight) * (working(variance) + reference.EPSILON).rsqrt()
+    return scale, bias - mean * scale

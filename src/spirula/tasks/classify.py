@@ -1,0 +1,147 @@
+"""Using a classifier on files: scoring it, and writing its labels."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from spirula.data.labels import write_predictions
+from spirula.data.sequences import TABLES, Example, read_examples
+from spirula.data.sequences.benchmarks import read_benchmark
+from spirula.errors import SpirulaError
+from spirula.models import Classifier
+from spirula.models.folder import Location, open_as
+
+_BATCH_VALUES, _BATCHES_SORTED = 1 << 21, 8
+
+
+def evaluate_classifier(model: nn.Module | Location, data: Location) -> dict[str, Any]:
+    """The accuracy, the loss, and the confusion matrix: a row for each true label."""
+    model = open_as(Classifier, model).eval()
+    confusion, loss = score(model, _read(model, Path(data), labelled=True))
+    count = int(confusion.sum())
+    return {
+        "accuracy": int(confusion.trace()) / count,
+        "loss": loss / count,
+        "examples": count,
+        "labels": model.labels,
+        "confusion": confusion.tolist(),
+    }
+
+
+def run_classifier(
+    model: nn.Module | Location, data: Location, out: Location, *, overwrite: bool = False
+) -> int:
+    """Write each sequence's label and probabilities to `out`. Returns their count."""
+    model = open_as(Classifier, model).eval()
+    answers = (
+        ([example.name for example in group], logits.softmax(1).numpy())
+        for group, logits in predict(model, _read(model, Path(data), labelled=False))
+    )
+    return write_predictions(Path(out), model.labels, answers, overwrite=overwrite)
+
+
+def _read(model: Classifier, data: Path, labelled: bool) -> Iterator[Example]:
+    if model.preset and data.is_dir() and (labelled or not model.sample_rate):
+        examples = read_benchmark(model.preset, data, "test")
+    else:
+        examples = read_examples(data, labelled=labelled)
+    # In a table, a first cell that is no label may be a sample.
+    needs_known = labelled or data.suffix.lower() in TABLES
+    for example in examples:
+        check_example(model, example, "the model", needs_known)
+        yield example
+
+
+def check_example(
+    model: Classifier, example: Example, source: str, needs_known: bool = True
+) -> None:
+    """`source` names what the example must be like."""
+    where, shape = example.where, example.parts[0].shape
+    if (len(shape) == 1, len(example.parts) == 2) != (model.tokens, model.pairs):
+        raise SpirulaError(
+            f"{where} is not of the kind that {source} reads: name the data set's folder."
+        )
+    if not model.tokens and shape[1] != model.inputs:
+        raise SpirulaError(f"{where} has {shape[1]} channels, but {source} has {model.inputs}.")
+    if example.sample_rate and model.sample_rate and example.sample_rate != model.sample_rate:
+        raise SpirulaError(
+            f"{where} is at {example.sample_rate} Hz, but {source} is at {model.sample_rate} Hz. "
+            "Resample all to one rate."
+        )
+    if shape[0] < model.frame:
+        raise SpirulaError(f"{where} has {shape[0]} samples, fewer than a frame of {model.frame}.")
+    if needs_known and example.label is not None and example.label not in model.labels:
+        raise SpirulaError(
+            f"{where} has the label {example.label[:40]!r}, which the model was not trained on. "
+            f"It knows {', '.join(model.labels[:20])}."
+        )
+
+
+def score(model: Classifier, examples: Iterable[Example]) -> tuple[NDArray[np.int64], float]:
+    """The confusion matrix, and the summed loss."""
+    places = {label: place for place, label in enumerate(model.labels)}
+    confusion, loss = np.zeros((len(places), len(places)), np.int64), 0.0
+    for group, logits in predict(model, examples):
+        answers = torch.tensor([places[str(example.label)] for example in group])
+        np.add.at(confusion, (answers.numpy(), logits.argmax(1).numpy()), 1)
+        loss += nn.functional.cross_entropy(logits, answers, reduction="sum").item()
+    return confusion, loss
+
+
+@torch.no_grad()
+def predict(
+    model: Classifier, examples: Iterable[Example]
+) -> Iterator[tuple[list[Example], Tensor]]:
+    """Runs of examples, in order, and their logits. Like lengths go through the model together."""
+    budget = _BATCH_VALUES * model.frame // max(model.width, model.inputs)
+    for group in _runs(examples, budget * _BATCHES_SORTED):
+        order = sorted(range(len(group)), key=lambda place: _size(group[place]))
+        batches = _runs((group[place] for place in order), budget)
+        logits = torch.cat(
+            [model.logits(*collate(model, _parts(batch))).cpu() for batch in batches]
+        )
+        logits = logits[torch.tensor(order).argsort()].float()
+        if len(faults := (~logits.isfinite().all(1)).nonzero()):
+            where = group[int(faults[0])].where
+            raise SpirulaError(f"{where} is far beyond the model's range, and it overflows.")
+        yield group, logits
+
+
+def collate(model: Classifier, parts: Sequence[NDArray[Any]]) -> tuple[Tensor, Tensor | None]:
+    """A padded batch on the model's device, and its lengths if they differ."""
+    lengths = [len(part) for part in parts]
+    shape = len(parts), max(lengths), *parts[0].shape[1:]
+    x = np.zeros(shape, np.int64 if model.tokens else np.result_type(np.float32, parts[0].dtype))
+    for row, part in zip(x, parts, strict=True):
+        row[: len(part)] = part
+    is_even = min(lengths) == max(lengths)
+    return torch.from_numpy(x).to(model.head.weight.device), None if is_even else torch.tensor(
+        lengths
+    )
+
+
+def _parts(batch: list[Example]) -> list[NDArray[Any]]:
+    return [part for example in batch for part in example.parts]
+
+
+def _size(example: Example) -> int:
+    return len(example.parts) * max(map(len, example.parts))
+
+
+def _runs(examples: Iterable[Example], budget: int) -> Iterator[list[Example]]:
+    """As many at a time as fit the budget of steps, once padded."""
+    run: list[Example] = []
+    longest = 0
+    for example in examples:
+        longest = max(longest, _size(example))
+        if run and longest * (len(run) + 1) > budget:
+            yield run
+            run, longest = [], _size(example)
+        run.append(example)
+    if run:
+        yield run

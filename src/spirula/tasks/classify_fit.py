@@ -1,0 +1,198 @@
+"""Fitting a `Classifier` to labelled sequences."""
+
+import math
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.fft
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from spirula.data.sequences import Example, hold, read_examples
+from spirula.data.sequences.benchmarks import read_benchmark
+from spirula.errors import SpirulaError
+from spirula.models import Classifier
+from spirula.models.folder import open_as
+from spirula.tasks.classify import check_example, collate, score
+from spirula.tasks.options import FitClassify
+from spirula.tasks.stacks import check_step_size, device_of, products_in
+from spirula.training import processes
+from spirula.training.optimizers import cosine, make_optimizer
+from spirula.training.runner import Step, check_options, seeded, train
+
+_FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 1000, 2000
+_FRAMES_A_SECOND, _AUDIO_GAIN = 500, 12.0
+_BATCHES_SORTED = 4  # lengths are sorted within this many batches, to save on padding
+_SAMPLES_FOR_SCALING = 1 << 22
+
+
+def fit_classifier(options: FitClassify) -> Classifier:
+    """Train a model, and return the best weights, which are also saved in `options.out`."""
+    options = options.with_preset()
+    check_options(options)
+    with seeded(options.seed):
+        task = ClassifyTask(*_read(options), options)
+    train(task, options)
+    return open_as(Classifier, options.out)
+
+
+class ClassifyTask:
+    def __init__(self, training: list[Example], held_out: list[Example], options: Any) -> None:
+        self.training, self.held_out, self.options = training, held_out, options
+        self.lengths = np.array([max(map(len, example.parts)) for example in training])
+        self.batch_size = min(
+            len(training), options.batch_size or (16 if len(training) < 5000 else 32)
+        )
+        self.model = _build(training, self.lengths, self.batch_size, options)
+        for example in training + held_out:
+            check_example(self.model, example, training[0].where)
+        places = {label: place for place, label in enumerate(self.model.labels)}
+        self.answers = torch.tensor([places[str(example.label)] for example in training])
+        self.gain = (
+            _AUDIO_GAIN * bool(self.model.sample_rate) if options.gain is None else options.gain
+        )
+        self.batches_an_epoch = len(training) // self.batch_size
+        # Few examples need many passes, and many examples need few.
+        steps = 600 * (max(1, len(training) / 100) ** 0.45)
+        self.default_steps = math.ceil(
+            options.epochs * self.batches_an_epoch if options.epochs else steps
+        )
+        self.validations = 16
+        checksum = zlib.crc32(self.answers.numpy().data)
+        for part in (part for example in training for part in example.parts):
+            checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)
+        self.fingerprint = f"{checksum:08x}"
+        self._batches = lru_cache(1)(self._shuffle)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        options = self.options
+        return make_optimizer(
+            *(self.model, options.optimizer, options.learning_rate, options.weight_decay),
+            filter_rate=options.filter_learning_rate,
+            filter_decay=options.filter_weight_decay,
+        )
+
+    def schedule(self, done: float) -> float:
+        return cosine(done, self.options.warmup)
+
+    def losses(self, step: Step) -> Iterator[Tensor]:
+        epoch, place = divmod(step.number, self.batches_an_epoch)
+        rows = self._batches(epoch)[place]
+        kept = 1 - self.options.crop * step.random.random()  # one share, so lengths stay equal
+        draws = processes.own_batch(step.random.random((len(rows), 2)))
+        rows = processes.own_batch(rows)
+        parts = [
+            self._vary(part, kept, *drawn)
+            for row, drawn in zip(rows, draws, strict=True)
+            for part in self.training[row].parts
+        ]
+        with products_in(self.options.precision, self.model):
+            logits = self.model.logits(*collate(self.model, parts))
+        answers, smoothing = self.answers[rows].to(logits.device), self.options.smoothing
+        losses = F.cross_entropy(
+            logits.float(), answers, reduction="none", label_smoothing=smoothing
+        )
+        yield processes.mean(losses)
+
+    def _shuffle(self, epoch: int) -> NDArray[np.int64]:
+        """(batches, batch_size): each example at most once."""
+        random, size = np.random.default_rng([self.options.seed, epoch, 1]), self.batch_size
+        order = random.permutation(len(self.training))[: self.batches_an_epoch * size]
+        pools = np.arange(len(order)) // (_BATCHES_SORTED * size)
+        if len(self.training) >= _FEWEST_TO_HOLD_OUT:  # or the same batches would keep recurring
+            order = order[np.lexsort((self.lengths[order], pools))]
+        return random.permutation(order.reshape(-1, size))
+
+    def _vary(self, part: NDArray[Any], kept: float, place: float, loudness: float) -> NDArray[Any]:
+        length = max(self.model.frame, math.ceil(len(part) * kept))
+        part = part[int(place * (len(part) - length + 1)) :][:length]
+        is_scaled = self.gain and not self.model.tokens
+        return part * np.float32(10 ** (self.gain * (2 * loudness - 1) / 20)) if is_scaled else part
+
+    def validate(self) -> dict[str, float]:
+        if not self.held_out:
+            return {}
+        confusion, loss = score(self.model, processes.own(self.held_out))
+        sums = torch.tensor(
+            [confusion.trace(), loss, confusion.sum()], device=device_of(self.model)
+        )
+        right, loss, count = processes.total(sums).tolist()
+        return {"validation_error": 1 - right / count, "validation_loss": loss / count}
+
+
+def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
+    data, share = Path(options.data), options.validation
+    if options.preset:
+        training = hold(read_benchmark(options.preset, data, "train"))
+    else:
+        training = hold(read_examples(data, held=True))
+    counts = Counter(str(example.label) for example in training)
+    if len(counts) < 2:
+        raise SpirulaError(
+            f"{data} has a single class, {min(counts)!r}, and a classifier needs two."
+        )
+    if len(training) >= 20 and len(counts) > 0.8 * len(training):
+        raise SpirulaError(
+            f"{data} has {len(counts)} labels for {len(training)} examples, so they are not classes. "
+            "In a table, the label is the first column, or the one named 'label'."
+        )
+    if isinstance(share, str | os.PathLike):
+        return training, hold(read_examples(Path(share), held=True))
+    if share is None and options.preset:
+        return training, hold(read_benchmark(options.preset, data, "validation"))
+    if share is None:
+        share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= _FEWEST_TO_HOLD_OUT)
+    spare = {label: min(count - 1, round(count * share)) for label, count in counts.items()}
+    parts: tuple[list[Example], list[Example]] = [], []
+    for row in np.random.default_rng(options.seed).permutation(len(training)):
+        spare[label := str(training[row].label)] -= 1
+        parts[spare[label] >= 0].append(training[row])
+    return parts
+
+
+def _build(
+    training: list[Example], lengths: NDArray[np.int64], batch_size: int, options: Any
+) -> Classifier:
+    first, rate = training[0].parts[0], training[0].sample_rate
+    frame = options.frame or max(1, (rate or 0) // _FRAMES_A_SECOND)
+    steps = lengths // frame
+    order = options.state_size or int(np.clip(np.median(steps) // 8, 4, 32))
+    period = 2 * scipy.fft.next_fast_len(max(order, int(np.quantile(steps, 0.9))) // 2 + 1, True)
+    layers = options.width * options.blocks
+    values = layers * (6 * batch_size * len(training[0].parts) * steps.max() + 8 * period)
+    check_step_size(layers * (2 * options.width + 4 * order), values)
+    model = Classifier(
+        256 if first.ndim == 1 else first.shape[1],
+        sorted({str(example.label) for example in training}, key=_naturally),
+        tokens=first.ndim == 1,
+        frame=frame,
+        state_size=order,
+        trunc_len=period,
+        bidirectional=not options.causal,
+        pairs=len(training[0].parts) == 2,
+        sample_rate=rate,
+        **{
+            name: getattr(options, name)
+            for name in "width blocks num_a norm prenorm dropout init constraint preset".split()
+        },
+    )
+    if model.scaling is not None:
+        some = training[:: 1 + int(lengths.sum()) * model.inputs // _SAMPLES_FOR_SCALING]
+        alike = [e.parts[0] for e in some if e.parts[0].shape[1] == model.inputs]
+        model.scaling.fit(torch.from_numpy(np.concatenate(alike, dtype=np.float64)), frame)
+    return model
+
+
+def _naturally(label: str) -> tuple[list[Any], str]:
+    """2 before 10."""
+    pieces = re.split(r"([0-9]{1,18})", label)
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], label

@@ -1,0 +1,113 @@
+"""Fitting a `LanguageModel` to text."""
+
+import math
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from spirula.data.tokens import Ids, find_tokenizer, read_tokens
+from spirula.errors import SpirulaError
+from spirula.models import LanguageModel
+from spirula.models.folder import open_as
+from spirula.tasks.options import FitText
+from spirula.tasks.stacks import check_step_size, device_of, products_in
+from spirula.tasks.text import score, token_losses
+from spirula.training import processes
+from spirula.training.optimizers import make_optimizer, rise_and_fall
+from spirula.training.runner import Step, check_options, seeded, train
+
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 8, 100, 5000
+_MOST_VALIDATED = 1 << 18  # tokens, spread evenly over the held-out text
+
+
+def fit_text(options: FitText) -> LanguageModel:
+    """Train a model, and return the best weights, which are also saved in `options.out`."""
+    settings: Any = options.with_preset()
+    check_options(settings)
+    training, held_out, tokenizer, vocabulary = read_text(settings)
+    width, layers = settings.width, settings.width * settings.blocks
+    values = settings.batch_size * settings.context * (20 * layers + 3 * vocabulary)
+    check_step_size(width * vocabulary + layers * (12 * width + 2 * settings.state_size), values)
+    names = "width", "blocks", "state_size", "context", "dropout", "constraint"
+    with seeded(options.seed):
+        sizes = {name: getattr(settings, name) for name in names}
+        model = LanguageModel(vocabulary, tokenizer=tokenizer, **sizes)
+    train(TextTask(model, training, held_out, settings), settings)
+    return open_as(LanguageModel, options.out)
+
+
+def read_text(options: Any) -> tuple[Ids, Ids, str, int]:
+    """The ids to train and to validate on, what they stand for, and how many there can be."""
+    data, validation, vocabulary = Path(options.data), options.validation, options.vocabulary
+    if options.preset:
+        data, validation = (_wikitext(data, part) for part in ("train", "valid"))
+    if data.suffix.lower() == ".npy" and not options.tokenizer:
+        tokenizer = "ids"
+    elif vocabulary is not None:
+        raise SpirulaError("vocabulary is for token ids in an .npy file. Text sets its own.")
+    else:
+        tokenizer, vocabulary = (
+            find_tokenizer(options.tokenizer) if options.tokenizer else ("bytes", 256)
+        )
+    training = read_tokens(data, tokenizer, vocabulary)
+    if isinstance(validation, str | os.PathLike):
+        held_out = read_tokens(Path(validation), tokenizer, vocabulary)
+    else:
+        cut = int(len(training) * (1 - validation))
+        training, held_out = training[:cut], training[cut:]
+    if len(training) <= options.context or len(held_out) < 2:
+        raise SpirulaError(
+            f"{data} gives {len(training)} tokens to train on and {len(held_out)} to validate, too "
+            f"few for a context of {options.context}."
+        )
+    vocabulary = vocabulary or max(2, int(training.max()) + 1, int(held_out.max()) + 1)
+    return training, held_out, tokenizer, vocabulary
+
+
+def _wikitext(folder: Path, part: str) -> Path:
+    for suffix in ("raw", "tokens"):
+        if (path := folder / f"wiki.{part}.{suffix}").is_file():
+            return path
+    raise SpirulaError(
+        f"{folder} has no wiki.{part}.raw. Name the folder that the data unpacks to."
+    )
+
+
+class TextTask:
+    def __init__(self, model: nn.Module, training: Ids, held_out: Ids, options: Any) -> None:
+        self.model, self.training, self.held_out, self.options = model, training, held_out, options
+        epoch = len(training) / (options.batch_size * options.context)
+        usual = np.clip(_EPOCHS * epoch, _FEWEST_STEPS, _MOST_STEPS)
+        self.default_steps = math.ceil(options.epochs * epoch if options.epochs else usual)
+        self.validations = 10
+        sample = np.ascontiguousarray(training[:: 1 + len(training) // (1 << 24)])
+        self.fingerprint = f"{len(training)}-{zlib.crc32(sample.data):08x}"
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        options = self.options
+        return make_optimizer(
+            self.model, options.optimizer, options.learning_rate, options.weight_decay
+        )
+
+    def schedule(self, done: float) -> float:
+        return rise_and_fall(done)
+
+    def losses(self, step: Step) -> Iterator[Tensor]:
+        options = self.options
+        starts = step.random.integers(len(self.training) - options.context, size=options.batch_size)
+        with products_in(options.precision, self.model):
+            losses = token_losses(self.model, self.training, processes.own_batch(starts))
+        yield processes.mean(losses)
+
+    def validate(self) -> dict[str, float]:
+        stride = self.options.context * math.ceil(len(self.held_out) / _MOST_VALIDATED)
+        starts = processes.own(range(0, len(self.held_out) - 1, stride))
+        sums = score(self.model, self.held_out, starts).float().to(device_of(self.model))
+        loss, count = processes.total(sums).tolist()
+        return {"validation_loss": loss / count}
