@@ -23,17 +23,20 @@ if TYPE_CHECKING:
         Classifier,
         FewShotModel,
         LanguageModel,
+        Policy,
         SignalModel,
         load,
         save,
     )
     from spirula.ops import backend
     from spirula.stream import Stream, export_onnx
+    from spirula.tasks.agent import Agent
     from spirula.tasks.learner import Learner
 
 __all__ = [
     "RTF",
     "SNAIL",
+    "Agent",
     "AttentionBlock",
     "CausalConv1d",
     "Classifier",
@@ -42,6 +45,7 @@ __all__ = [
     "LanguageModel",
     "Layer",
     "Learner",
+    "Policy",
     "Sequential",
     "SignalModel",
     "SpirulaError",
@@ -57,7 +61,9 @@ __all__ = [
 ]
 
 
-__getattr__ = lazy_names(__name__, "ops", "layers", "models", "stream", "tasks.learner")
+__getattr__ = lazy_names(
+    __name__, "ops", "layers", "models", "stream", "tasks.learner", "tasks.agent"
+)
 
 
 def __dir__() -> list[str]:

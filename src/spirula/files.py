@@ -10,15 +10,19 @@ from pathlib import Path
 from spirula.errors import SpirulaError
 
 
-@contextmanager
-def atomic_path(path: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a temporary path with the same suffix, and move it to `path` if all goes well."""
+def check_free(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise SpirulaError(f"{path} is a folder. Name a file to write.")
     if path.exists() and not overwrite:
         raise SpirulaError(
             f"{path} already exists. Choose another name, or pass --overwrite (overwrite=True)."
         )
+
+
+@contextmanager
+def atomic_path(path: Path, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a temporary path with the same suffix, and move it to `path` if all goes well."""
+    check_free(path, overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.stem}.{secrets.token_hex(4)}{path.suffix}")
     try:

@@ -1,10 +1,11 @@
 """Rows of text, or raw samples, on a pipe. Whatever has arrived is answered at once."""
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -98,3 +99,7 @@ def _cells(line: str) -> list[str]:
 
 def _is_number(cell: str) -> bool:
     return bool(NUMBER.fullmatch(cell)) and "," not in cell and math.isfinite(float(cell))
+
+
+def standard(name: Literal["stdin", "stdout"]) -> BufferedIOBase:
+    return cast(BufferedIOBase, getattr(getattr(sys, name), "buffer", None))

@@ -97,6 +97,22 @@ class RTF(Layer):
             self.budget.zero_()
         self.definition.copy_(torch.tensor(self._definition()))
 
+    @torch.no_grad()
+    def start_with_long_memory(self) -> None:
+        """Make the filters leaky sums, over spans from 2 steps to twice `trunc_len`.
+
+        From zeros, a weak signal such as a reward takes very long to draw a pole out that far.
+        """
+        if self.constraint != "stable":
+            raise SpirulaError('Slow poles need constraint="stable".')
+        spans = torch.logspace(1, math.log2(2 * self.period), len(self.denominator), base=2)
+        spans = spans[torch.randperm(len(spans))]
+        poles = 1 - 1 / spans
+        self.denominator.zero_()[:, 0] = -poles.atanh()
+        self.budget.fill_(1.0)
+        gains = (1 - poles**self.period) * spans.clamp(max=self.period) ** -0.5
+        self.numerator.zero_()[:, 0] = self._spread(gains)
+
     @classmethod
     def from_reference(
         cls, state_dict: Mapping[str, Tensor], trunc_len: int, bidirectional: bool = False

@@ -2,10 +2,11 @@
 
 from spirula.models.block import Block, FeedForward, HyenaBlock
 from spirula.models.classifier import Classifier
-from spirula.models.embeddings import ConvEmbedding, ResNetEmbedding
+from spirula.models.embeddings import ConvEmbedding, PixelEmbedding, ResNetEmbedding
 from spirula.models.few_shot import FewShotModel
 from spirula.models.folder import load, save
 from spirula.models.language import LanguageModel
+from spirula.models.policy import Policy
 from spirula.models.signal import SignalModel
 from spirula.models.snail import SNAIL
 
@@ -18,6 +19,8 @@ __all__ = [
     "FewShotModel",
     "HyenaBlock",
     "LanguageModel",
+    "PixelEmbedding",
+    "Policy",
     "ResNetEmbedding",
     "SignalModel",
     "load",

@@ -21,9 +21,10 @@ from spirula.layers import (
 )
 from spirula.models.block import Block, FeedForward, HyenaBlock
 from spirula.models.classifier import Classifier
-from spirula.models.embeddings import ConvEmbedding, ResNetEmbedding
+from spirula.models.embeddings import ConvEmbedding, PixelEmbedding, ResNetEmbedding
 from spirula.models.few_shot import FewShotModel
 from spirula.models.language import LanguageModel
+from spirula.models.policy import Policy, Spaces
 from spirula.models.signal import SignalModel
 from spirula.models.snail import SNAIL
 
@@ -32,6 +33,7 @@ _OURS = (
     *(RTF, CausalConv1d, DenseBlock, TCBlock, AttentionBlock, Sequential, Block),
     *(Norm, RunningMean, ShortConv, HyenaBlock, FeedForward, Classifier, LanguageModel),
     *(SignalModel, SNAIL, FewShotModel, ConvEmbedding, ResNetEmbedding),
+    *(Policy, Spaces, PixelEmbedding),
 )
 _TORCH = (
     *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential),
@@ -43,7 +45,7 @@ _NAMES |= {kind: f"torch.{kind.__name__}" for kind in _TORCH}
 _CLASSES = {name: kind for kind, name in _NAMES.items()}
 
 
-def describe(module: nn.Module) -> dict[str, Any]:
+def describe(module: nn.Module | Spaces) -> dict[str, Any]:
     kind = type(module)
     if kind not in _NAMES:
         raise SpirulaError(
@@ -57,9 +59,9 @@ def describe(module: nn.Module) -> dict[str, Any]:
         value = getattr(module, name)
         if name == "bias":
             value = value is not None
-        if name == "embedding" and not _is_listed(value):
+        if name == "embedding" and value is not None and not _is_listed(value):
             value = {"type": "external", "name": type(value).__name__}
-        is_module = isinstance(value, nn.Module)
+        is_module = isinstance(value, nn.Module | Spaces)
         arguments[name] = describe(value) if is_module else _plain(value)
     return {"type": _NAMES[kind], "arguments": arguments}
 

@@ -76,3 +76,20 @@ def _centred(images: Tensor) -> Tensor:
     """Zero padding should look like the image's background. Channels last is oneDNN's layout."""
     centred = images - images.mean((2, 3), keepdim=True)
     return torch.empty_like(centred, memory_format=torch.channels_last).copy_(centred)
+
+
+class PixelEmbedding(nn.Module):
+    """An agent's eyes: two strided convolutions and a linear layer, with no batch statistics."""
+
+    def __init__(self, channels: int, rows: int, columns: int, features: int = 64) -> None:
+        super().__init__()
+        self.channels, self.rows, self.columns, self.features = channels, rows, columns, features
+        self.network = nn.Sequential(
+            *(nn.Conv2d(channels, 16, 5, stride=2, padding=2), nn.ReLU()),
+            *(nn.Conv2d(16, 16, 5, stride=2, padding=2), nn.ReLU(), nn.Flatten()),
+            *(nn.Linear(16 * -(-rows // 4) * -(-columns // 4), features), nn.ReLU()),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        vectors: Tensor = self.network(images)
+        return vectors

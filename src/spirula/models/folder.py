@@ -78,9 +78,11 @@ def _assemble(
     return model
 
 
-def open_as(kind: type[Model], model: nn.Module | Location) -> Model:
+def open_as(
+    kind: type[Model], model: nn.Module | Location, external: nn.Module | None = None
+) -> Model:
     """A model of this kind, given itself or its folder."""
-    found = model if isinstance(model, nn.Module) else load(model)
+    found = model if isinstance(model, nn.Module) else load(model, external=external)
     if not isinstance(found, kind):
         raise SpirulaError(f"This needs a {kind.__name__}, not a {type(found).__name__}.")
     return found

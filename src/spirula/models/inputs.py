@@ -19,10 +19,10 @@ class Scaling(nn.Module):
         self.register_buffer("mean", torch.zeros(channels, dtype=torch.float64))
         self.register_buffer("spread", torch.ones(channels, dtype=torch.float64))
 
-    def fit(self, data: Tensor, frame: int = 1) -> None:
-        """data is (time, channels / frame). A constant channel keeps its scale."""
-        self.mean.copy_(data.mean(0).repeat(frame))
-        self.spread.copy_(torch.where(data.amax(0) > data.amin(0), data.std(0), 1.0).repeat(frame))
+    def fit(self, data: Tensor) -> None:
+        """data is (time, channels). A constant channel keeps its scale."""
+        self.mean.copy_(data.mean(0))
+        self.spread.copy_(torch.where(data.amax(0) > data.amin(0), data.std(0), 1.0))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.spread

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from spirula import ops
 from spirula.errors import SpirulaError, check_choice, check_count
 from spirula.layers import RTF, AttentionBlock, Composite, Layer, Sequential, TCBlock
+from spirula.models.block import FeedForward
 
 Temporal = Literal["tc", "rtf"]
 
 FEW_SHOT = "attention(64, 32) tc(128) attention(256, 128) tc(128) attention(512, 256)"
-_SIZES = {"attention": (2, 3), "tc": (1,), "linear": (1,)}  # how many each block takes
+_SIZES = {"attention": (2, 3), "tc": (1,), "linear": (1,), "mlp": (1,)}  # how many each block takes
 
 
 class FilterBlock(Composite):
@@ -43,7 +44,8 @@ class SNAIL(Composite):
     """A stack from a description such as "attention(64, 32) tc(128)", then a linear output.
 
     Args:
-        stack: blocks among attention(keys, values[, heads]), tc(filters) and linear(width).
+        stack: blocks among attention(keys, values[, heads]), tc(filters), linear(width), and
+            mlp(width), which is a linear layer and then a residual feed-forward block.
         seq_len: how many steps the temporal blocks are made to see. Inputs may be longer.
         temporal: what each tc() is: a TC block, or two dense blocks of RTF filters.
         window: the steps that attention sees. With "rtf" and a window, the state has a fixed size.
@@ -76,6 +78,8 @@ class SNAIL(Composite):
         for kind, (size, *more) in parse_stack(stack):
             if kind == "linear":
                 modules.append(nn.Linear(width, size))
+            elif kind == "mlp":
+                modules += [nn.Linear(width, size), FeedForward(size)]
             elif kind == "attention":
                 heads = more[1] if len(more) > 1 else 1
                 modules.append(AttentionBlock(width, size, more[0], heads=heads, window=window))
@@ -104,8 +108,8 @@ def parse_stack(stack: str) -> list[tuple[str, list[int]]]:
         sizes = [int(size) for size in match[2].split(",")] if match else []
         if not match or len(sizes) not in _SIZES.get(match[1], ()) or 0 in sizes:
             raise SpirulaError(
-                f"stack has {text!r}, which is not attention(keys, values[, heads]), tc(filters) "
-                "or linear(width) with sizes above 0."
+                f"stack has {text!r}, which is not attention(keys, values[, heads]), tc(filters), "
+                "linear(width) or mlp(width) with sizes above 0."
             )
         blocks.append((match[1], sizes))
     return blocks

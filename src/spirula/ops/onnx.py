@@ -12,7 +12,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from spirula.ops.filters import recur
-from spirula.ops.graph import Graph, Node, Op
+from spirula.ops.graph import Constant, Graph, Node, Op
 
 _OPSET, _IR_VERSION = 17, 8
 _FILTER_BLOCK = 32  # the most steps that one product advances a filter by
@@ -26,9 +26,14 @@ _SIMPLE = {
 }
 
 
-def to_onnx(graphs: Sequence[Graph], block: int) -> onnx.ModelProto:
-    """The graphs in turn, from `input` (batch, block, channels) to `output`."""
+def to_onnx(graphs: Sequence[Graph], block: int, table: Constant | None) -> onnx.ModelProto:
+    """The graphs in turn, from `input` (batch, block, channels) to `output`.
+
+    With an embedding `table`, the input is token ids (batch, block).
+    """
     writer, x = _Writer(block), "input"
+    if table is not None:
+        x = writer.op("Gather", table, x)
     for graph in graphs:
         names: dict[Node, str] = {}
         for node in graph.nodes:
@@ -40,6 +45,8 @@ def to_onnx(graphs: Sequence[Graph], block: int) -> onnx.ModelProto:
         helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", block, width])
         for name, width in ends
     )
+    if table is not None:
+        source = helper.make_tensor_value_info("input", TensorProto.INT64, ["batch", block])
     body = helper.make_graph(
         writer.nodes,
         "spirula",

@@ -33,8 +33,10 @@ def export_onnx(
         raise SpirulaError(f"block must be at most {_LONGEST_BLOCK}, not {block}.")
     frozen = freeze(open_as(nn.Module, model))
     _check_exportable(frozen)
-    graphs = []
-    for stage in lower(frozen):
+    stages, graphs, table = lower(frozen), [], None
+    if stages and isinstance(first := stages[0], nn.Embedding) and first.max_norm is None:
+        stages, table = stages[1:], first.weight.double().numpy(force=True)
+    for stage in stages:
         if not isinstance(stage, Graph):
             raise SpirulaError(
                 f"Cannot export this model: its {type(stage).__name__} has no ONNX form here."
@@ -43,9 +45,19 @@ def export_onnx(
     if not graphs:
         raise SpirulaError("Cannot export this model: it has no layer.")
     with atomic_path(Path(out), overwrite) as temporary:
-        proto = to_onnx(graphs, block)
-        facts = {name: getattr(frozen, name, None) for name in ("inputs", "targets", "sample_rate")}
-        set_model_props(proto, {name: json.dumps(value) for name, value in facts.items() if value})
+        proto = to_onnx(graphs, block, table)
+        facts = {
+            name: getattr(frozen, name, None)
+            for name in ("inputs", "targets", "labels", "sample_rate")
+        }
+        set_model_props(
+            proto,
+            {
+                name: json.dumps(value)
+                for name, value in facts.items()
+                if isinstance(value, list | int) and value
+            },
+        )
         if sum(len(constant.raw_data) for constant in proto.graph.initializer) > _LARGEST_FILE:
             raise SpirulaError("Cannot export this model: it passes ONNX's limit of 2 GiB.")
         temporary.write_bytes(proto.SerializeToString())

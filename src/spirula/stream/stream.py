@@ -18,7 +18,7 @@ from spirula.errors import SpirulaError, check_count
 from spirula.files import atomic_path
 from spirula.layers import RTF, Layer, Sequential
 from spirula.layers.base import check_input
-from spirula.models import FewShotModel
+from spirula.models import FewShotModel, Policy
 from spirula.models.folder import Location
 from spirula.ops.cpu.program import Program
 from spirula.stream.runners import make_runner
@@ -140,8 +140,9 @@ class Stream:
 
 
 def layer_of(model: nn.Module) -> Layer:
-    """The model itself or, of a few-shot model, its SNAIL, which reads `model.tokens`."""
+    """The model itself or, of a few-shot model or a policy, the SNAIL that reads `model.tokens`."""
     model = model.snail if isinstance(model, FewShotModel) else model
+    model = model.actor if isinstance(model, Policy) else model
     model = Sequential(*model) if type(model) is nn.Sequential else model
     if not isinstance(model, Layer):
         raise SpirulaError(

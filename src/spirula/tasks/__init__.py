@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from spirula.lazy import lazy_names
-from spirula.tasks.options import FitClassify, FitFewShot, FitSignal, FitText
+from spirula.tasks.options import FitClassify, FitFewShot, FitPolicy, FitSignal, FitText
 
 if TYPE_CHECKING:
     from spirula.tasks.classify import evaluate_classifier, run_classifier
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from spirula.tasks.few_shot import evaluate_fewshot, run_fewshot
     from spirula.tasks.few_shot_fit import fit_fewshot
     from spirula.tasks.inspection import inspect_model
+    from spirula.tasks.policy import evaluate_policy
+    from spirula.tasks.policy_fit import fit_policy
     from spirula.tasks.signal import evaluate_signal, run_signal
     from spirula.tasks.signal_fit import fit_signal
     from spirula.tasks.text import evaluate_text, generate
@@ -19,14 +21,17 @@ if TYPE_CHECKING:
 __all__ = [
     "FitClassify",
     "FitFewShot",
+    "FitPolicy",
     "FitSignal",
     "FitText",
     "evaluate_classifier",
     "evaluate_fewshot",
+    "evaluate_policy",
     "evaluate_signal",
     "evaluate_text",
     "fit_classifier",
     "fit_fewshot",
+    "fit_policy",
     "fit_signal",
     "fit_text",
     "generate",
@@ -47,6 +52,8 @@ __getattr__ = lazy_names(
     "signal_fit",
     "text_fit",
     "classify_fit",
+    "policy_fit",
+    "policy",
     "few_shot_fit",
     "inspection",
 )

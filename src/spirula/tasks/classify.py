@@ -9,12 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from spirula.data import pipes
 from spirula.data.labels import write_predictions
 from spirula.data.sequences import TABLES, Example, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.errors import SpirulaError
 from spirula.models import Classifier
 from spirula.models.folder import Location, open_as
+from spirula.stream import Stream
 
 _BATCH_VALUES, _BATCHES_SORTED = 1 << 21, 8
 
@@ -34,15 +36,45 @@ def evaluate_classifier(model: nn.Module | Location, data: Location) -> dict[str
 
 
 def run_classifier(
-    model: nn.Module | Location, data: Location, out: Location, *, overwrite: bool = False
+    model: nn.Module | Location,
+    data: Location,
+    out: Location,
+    *,
+    raw: pipes.Raw | None = None,
+    overwrite: bool = False,
 ) -> int:
-    """Write each sequence's label and probabilities to `out`. Returns their count."""
-    model = open_as(Classifier, model).eval()
+    """Write each sequence's label and probabilities to `out`. Returns the rows written.
+
+    From "-" to "-", a causal model reads one endless sequence, as rows of text or as `raw` samples,
+    and answers each step with the probabilities so far.
+    """
+    model, is_pipe = open_as(Classifier, model).eval(), [str(end) == "-" for end in (data, out)]
+    if all(is_pipe):
+        return pipes.write_pipe(pipes.standard("stdout"), _running_answers(model, raw), None)
+    if any(is_pipe) or raw:
+        raise SpirulaError("A classifier runs from a file to a file, or from a pipe to a pipe.")
     answers = (
         ([example.name for example in group], logits.softmax(1).numpy())
         for group, logits in predict(model, _read(model, Path(data), labelled=False))
     )
     return write_predictions(Path(out), model.labels, answers, overwrite=overwrite)
+
+
+def _running_answers(model: Classifier, raw: pipes.Raw | None) -> Iterator[NDArray[Any]]:
+    stream, source, waiting = Stream(model), pipes.standard("stdin"), np.empty((0, model.inputs))
+    if model.tokens:
+        raise SpirulaError("A pipe carries samples, and this model reads tokens.")
+    if raw:
+        blocks = pipes.read_raw(source, model.inputs, raw)
+    else:
+        blocks = pipes.read_lines(source, model.inputs, [], needs_header=False)
+    for block in blocks:
+        waiting = np.concatenate([waiting, block])
+        ready, waiting = np.split(waiting, [len(waiting) // model.frame * model.frame])
+        steps = torch.from_numpy(ready).view(
+            1, len(ready) // model.frame, model.frame * model.inputs
+        )
+        yield stream.chunk(steps)[0].softmax(1).float().numpy()
 
 
 def _read(model: Classifier, data: Path, labelled: bool) -> Iterator[Example]:

@@ -33,6 +33,7 @@ _FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 1000, 2000
 _FRAMES_A_SECOND, _AUDIO_GAIN = 500, 12.0
 _BATCHES_SORTED = 4  # lengths are sorted within this many batches, to save on padding
 _SAMPLES_FOR_SCALING = 1 << 22
+_AS_GIVEN = "width", "blocks", "num_a", "norm", "prenorm", "dropout", "init", "constraint", "preset"
 
 
 def fit_classifier(options: FitClassify) -> Classifier:
@@ -114,7 +115,9 @@ class ClassifyTask:
 
     def _vary(self, part: NDArray[Any], kept: float, place: float, loudness: float) -> NDArray[Any]:
         length = max(self.model.frame, math.ceil(len(part) * kept))
-        part = part[int(place * (len(part) - length + 1)) :][:length]
+        # Frames stay aligned, as channels may be interleaved. Audio gains from any shift.
+        unit = 1 if self.model.sample_rate else self.model.frame
+        part = part[int(place * (len(part) - length + 1)) // unit * unit :][:length]
         is_scaled = self.gain and not self.model.tokens
         return part * np.float32(10 ** (self.gain * (2 * loudness - 1) / 20)) if is_scaled else part
 
@@ -142,8 +145,8 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
         )
     if len(training) >= 20 and len(counts) > 0.8 * len(training):
         raise SpirulaError(
-            f"{data} has {len(counts)} labels for {len(training)} examples, so they are not classes. "
-            "In a table, the label is the first column, or the one named 'label'."
+            f"{data} has {len(counts)} labels for {len(training)} examples, so they are not "
+            "classes. In a table, the label is the first column, or the one named 'label'."
         )
     if isinstance(share, str | os.PathLike):
         return training, hold(read_examples(Path(share), held=True))
@@ -180,15 +183,13 @@ def _build(
         bidirectional=not options.causal,
         pairs=len(training[0].parts) == 2,
         sample_rate=rate,
-        **{
-            name: getattr(options, name)
-            for name in "width blocks num_a norm prenorm dropout init constraint preset".split()
-        },
+        **{name: getattr(options, name) for name in _AS_GIVEN},
     )
     if model.scaling is not None:
         some = training[:: 1 + int(lengths.sum()) * model.inputs // _SAMPLES_FOR_SCALING]
         alike = [e.parts[0] for e in some if e.parts[0].shape[1] == model.inputs]
-        model.scaling.fit(torch.from_numpy(np.concatenate(alike, dtype=np.float64)), frame)
+        frames = [x[: len(x) // frame * frame].reshape(-1, model.inputs * frame) for x in alike]
+        model.scaling.fit(torch.from_numpy(np.concatenate(frames, dtype=np.float64)))
     return model
 
 

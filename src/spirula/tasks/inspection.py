@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
 from spirula.layers import RTF, AttentionBlock, Layer
-from spirula.models import FewShotModel, SignalModel
+from spirula.models import Classifier, FewShotModel, SignalModel
 from spirula.models.folder import METRICS, Location, open_as
 from spirula.stream.stream import layer_of
 from spirula.tasks import pictures
@@ -68,6 +68,9 @@ def inspect_model(
             pictures.frequency_response(response[:, :8], rate),
             pictures.impulse_response(shown),
         ]
+    elif filters:
+        taps = filters[0].kernel(min(filters[0].period, 8 * filters[0].state_size))[:8].T.numpy()
+        panels.append(pictures.impulse_response(taps, "Filters of the first layer"))
     if not isinstance(model, nn.Module) and (metrics := Path(model) / METRICS).is_file():
         panels.append(pictures.training_curve(_history(metrics)))
     if data is not None and not isinstance(found, SignalModel | FewShotModel):
@@ -107,7 +110,7 @@ def _roots(filters: list[RTF]) -> tuple[NDArray[Any], NDArray[Any]]:
 
 def _response_at_rest(layer: Layer, filters: list[RTF]) -> NDArray[Any] | None:
     """(lags, inputs): how the sum of the outputs moves with a small input that many steps ago."""
-    if layer.in_channels is None:
+    if layer.in_channels is None or isinstance(layer, Classifier):  # a mean never forgets
         return None
     longest = min(
         _LONGEST_PROBE,

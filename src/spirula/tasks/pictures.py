@@ -1,6 +1,6 @@
 """Plots. Each function returns a panel: something that draws itself on the axes it is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from spirula.errors import SpirulaError
-from spirula.files import atomic_path
+from spirula.files import atomic_path, check_free
 
 Array = NDArray[Any]
 Panel = Callable[[Axes], None]
@@ -26,18 +26,23 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+def check_path(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SpirulaError(f"Cannot write {path}: its name must end in .png, .svg or .pdf.")
+    check_free(path, overwrite)
+
+
 def save(
     path: Path, panels: Sequence[Panel], wide: Sequence[Panel], overwrite: bool = False
 ) -> None:
     """Panels go four to a row, and each wide one has a row to itself."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise SpirulaError(f"Cannot write {path}: its name must end in .png, .svg or .pdf.")
+    check_path(path, overwrite)
     columns = min(4, len(panels)) or 3
     heights = [3.3] * -(-len(panels) // columns) + [1.9] * len(wide)
     if not heights:
         raise SpirulaError("This model has nothing to draw.")
     with matplotlib.rc_context(_STYLE), atomic_path(path, overwrite) as temporary:
-        figure = Figure(figsize=(3.5 * columns, sum(heights)), layout="constrained")
+        figure = Figure(figsize=(max(5.5, 3.5 * columns), sum(heights)), layout="constrained")
         grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
         for index, panel in enumerate(panels):
             panel(figure.add_subplot(grid[divmod(index, columns)]))
@@ -82,22 +87,23 @@ def frequency_response(response: Array, rate: int | None) -> Panel:
     return draw
 
 
-def impulse_response(response: Array) -> Panel:
+def impulse_response(response: Array, title: str = "Impulse response at rest") -> Panel:
     def draw(axes: Axes) -> None:
         axes.plot(response, linewidth=1)
-        axes.set(xlabel="steps", title="Impulse response at rest")
+        axes.set(xlabel="steps", title=title)
 
     return draw
 
 
 def training_curve(history: Sequence[dict[str, float]]) -> Panel:
     def draw(axes: Axes) -> None:
-        score = next(name for name in history[0] if name.startswith("validation"))
-        for name in ("loss", score):
+        scores = [name for name in history[0] if name.startswith("validation")][:1]
+        names = scores if "validation_return" in history[0] else ["loss", *scores]
+        for name in names:
             values = [row[name] for row in history]
-            axes.semilogy(
-                [row["step"] for row in history], values, ".-", label=name.replace("_", " ")
-            )
+            axes.plot([row["step"] for row in history], values, ".-", label=name.replace("_", " "))
+        if "loss" in names:
+            axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
         axes.set(xlabel="step", title="Training")
@@ -127,3 +133,16 @@ def prediction(name: str, measured: Array, predicted: Array) -> list[Panel]:
         axes.set(xlabel="step", ylabel="error", xmargin=0)
 
     return [signals, error]
+
+
+def curves(lines: Mapping[str, Array], title: str) -> Panel:
+    def draw(axes: Axes) -> None:
+        for name, values in lines.items():
+            steps = np.arange(1, len(values) + 1)
+            axes.plot(
+                steps, values, linewidth=2.5 if name == "agent" else 1, label=name.replace("_", " ")
+            )
+        axes.set(xlabel="step", title=title)
+        axes.legend()
+
+    return draw

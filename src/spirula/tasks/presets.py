@@ -48,3 +48,10 @@ TEXT: dict[str | None, Settings] = {
         **{"epochs": 100, "tokenizer": "openai-community/gpt2"},
     },
 }
+
+_STACK = "linear(32) tc(32) tc(32) attention(32, 32)"
+POLICY: dict[str | None, Settings] = {
+    "bandit": {"stack": _STACK, "passes": 1, "discount": 1.0, "gae_lambda": 0.8, "entropy": 0.02},
+    "mdp": {"stack": _STACK, "passes": 1, "discount": 1.0, "gae_lambda": 0.5, "entropy": 0.02},
+    None: {"stack": _STACK, "passes": 4, "discount": 0.99, "gae_lambda": 0.95, "entropy": 0.01},
+}

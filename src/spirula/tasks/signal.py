@@ -1,11 +1,9 @@
 """Using a signal model on files and pipes: scoring it in free run, and streaming it."""
 
 import copy
-import sys
 from collections.abc import Iterator, Sequence
-from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -132,9 +130,7 @@ def run_signal(
     model, data, out = open_as(SignalModel, model), Path(data), Path(out)
     stream, channels = Stream(model), model.in_channels
     columns = [input] if isinstance(input, str) else input or model.inputs
-    stdin, stdout = (
-        cast(BufferedIOBase, getattr(pipe, "buffer", None)) for pipe in (sys.stdin, sys.stdout)
-    )
+    stdin, stdout = pipes.standard("stdin"), pipes.standard("stdout")
     check_choice("raw", raw or "f32le", get_args(pipes.Raw))
     if raw and _PIPE not in (data, out):
         raise SpirulaError("raw is the format of a pipe, and neither side is one.")

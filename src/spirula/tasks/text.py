@@ -67,9 +67,10 @@ def generate(
     top_k: int | None = None,
     seed: int | None = None,
 ) -> Iterator[str]:
-    """The text that follows `prompt`, in pieces as they are drawn. Temperature 0 takes the likeliest.
+    """The text that follows `prompt`, in pieces as they are drawn.
 
-    The prompt is read in blocks. Each token after it takes the same time and no more memory.
+    Temperature 0 takes the likeliest token. The prompt is read in blocks, and each token
+    after it takes the same time and no more memory.
     """
     model = open_as(LanguageModel, model)
     check_count("tokens", tokens, 0)

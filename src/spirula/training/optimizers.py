@@ -22,7 +22,7 @@ def make_optimizer(
     filter_decay: float = 0.0,
     clip: float = 1.0,
 ) -> torch.optim.Optimizer:
-    """Matrices decay. Filters have a rate and a decay of their own. The gradient's norm is clipped."""
+    """Only matrices decay, and filters have settings of their own. The gradient is clipped."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     filters = {w for layer in model.modules() if isinstance(layer, RTF) for w in layer.parameters()}
     groups = [

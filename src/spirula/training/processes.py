@@ -23,9 +23,13 @@ def index() -> int:
     return dist.get_rank() if count() > 1 else 0
 
 
+def own_slice() -> slice:
+    return slice(index(), None, count())
+
+
 def own(rows: Rows) -> Rows:
     """This process's share. No row is in two shares, and a share may be empty."""
-    share: Rows = rows[index() :: count()]
+    share: Rows = rows[own_slice()]
     return share
 
 
@@ -51,7 +55,8 @@ def mean(values: Tensor) -> Tensor:
         return values.mean()
     part = values.sum()
     whole, size = total(torch.stack([part, part.new_full((), values.numel())]))
-    return (whole + (part - part.detach())) / size
+    result: Tensor = (whole + (part - part.detach())) / size
+    return result
 
 
 def synchronize(model: nn.Module) -> None:

@@ -31,6 +31,7 @@ from spirula.training.options import Precision, Training
 from spirula.training.report import Report, check_trackers
 
 Saver = Callable[[nn.Module, Path], None]
+_replace_model = partial(save, overwrite=True)
 
 
 class Step(NamedTuple):
@@ -56,7 +57,10 @@ class Task(Protocol):
         """Draw data and score it, with `processes.mean`. The weights move after each loss."""
 
     def validate(self) -> dict[str, float]:
-        """Figures on held-out data. The weights with the lowest first figure, or the last, stay."""
+        """Figures on held-out data. With none, the last weights stay.
+
+        Otherwise, those with the lowest first figure do, or the highest if it is a return.
+        """
 
 
 def mixed_precision(device: torch.device, precision: Precision) -> torch.autocast:
@@ -84,12 +88,12 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def train(task: Task, options: Training, keep: Saver = partial(save, overwrite=True)) -> None:
+def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
     """Leave the best model in `options.out`, beside its figures and a checkpoint."""
     accelerator = Accelerator(
         device_placement=False,
         cpu=not torch.accelerator.is_available(),  # or processes on CPUs would not find each other
-        log_with=list(options.track),
+        log_with=list(options.track) or None,
         project_dir=options.out,
     )
     device, model = _device(options.device, accelerator), task.model
@@ -125,7 +129,7 @@ def train(task: Task, options: Training, keep: Saver = partial(save, overwrite=T
         processes.synchronize(model)
         try:
             optimizer.step()
-        except torch.linalg.LinAlgError:  # SOAP, on a gradient that is not finite
+        except torch._C._LinAlgError:  # SOAP, on a gradient that is not finite
             check_finite(math.nan)
         return loss.detach()
 
@@ -136,7 +140,8 @@ def train(task: Task, options: Training, keep: Saver = partial(save, overwrite=T
         with torch.no_grad():
             figures = task.validate()
         model.train()
-        check_finite(score := next(iter(figures.values()), 0.0))
+        name, figure = next(iter(figures.items()), ("", 0.0))
+        check_finite(score := -figure if name.endswith("return") else figure)
         row = {"step": progress.step, "seconds": round(progress.seconds, 2), "loss": loss}
         is_best, progress.best = score <= progress.best, min(score, progress.best)
         progress.history.append({**row, **figures})

@@ -1,4 +1,4 @@
-"""Labelled sequences from any format, one at a time, so that memory does not grow with their count."""
+"""Labelled sequences from any format, one at a time, so that memory need not grow."""
 
 import math
 from collections import defaultdict
@@ -84,7 +84,7 @@ def _column(arrays: Npz, name: str, count: int, kinds: str) -> np.ndarray:
     values = arrays.whole(name)
     if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in kinds:
         raise SpirulaError(
-            f"{name!r} in {arrays.path} must hold one plain value for each of the {count} examples, "
+            f"{name!r} in {arrays.path} must hold one plain value for each of {count} examples, "
             f"not {values.dtype} of shape {values.shape}."
         )
     return values.ravel()

@@ -35,7 +35,7 @@ def read_ts(path: Path) -> Iterator[Example]:
                 label = clean_label(fields.pop()) if len(fields) > 1 else ""
                 if not label or (known and label.lower() not in known):
                     raise SpirulaError(
-                        f"{where} ends in the label {label[:40]!r}, which @classLabel does not list."
+                        f"{where} ends in the label {label[:40]!r}, which is not in @classLabel."
                     )
             channels = [_numbers(field.rstrip(", ").split(","), where) for field in fields]
             if len(sizes := sorted({len(channel) for channel in channels})) > 1:

@@ -114,7 +114,7 @@ def _paths(size: int, folder: Path, split: Split) -> Iterator[Example]:
 
 
 def _speech(folder: Path, split: Split) -> Iterator[Example]:
-    root, splits = _find(folder, "testing_list.txt").parent, {}
+    root, splits = _find(folder, "testing_list.txt").parent, dict[str, str]()
     for name, part in (("validation_list.txt", "validation"), ("testing_list.txt", "test")):
         splits |= {fields[0]: part for _, fields in _fields(root / name, 1, None)}
     for path in sorted(root.glob("[!_.]*/*.wav")):

@@ -1,4 +1,4 @@
-"""ListOps (Nangia and Bowman, 2018), at the Long Range Arena's sizes: nested operations on digits."""
+"""ListOps (Nangia and Bowman, 2018): nested operations on digits, at Long Range Arena sizes."""
 
 import random
 import statistics

@@ -22,6 +22,7 @@ from spirula.ops.cpu.simd import (
 )
 from spirula.ops.cpu.sliding import BLOCK
 
+BIQUAD = 2  # the highest order that `biquad_row` takes
 ROOM = 64  # steps that a filter's history slides before it moves back
 _SILENT = 1e-200  # decaying states stop here, short of the slow denormal numbers
 
@@ -49,6 +50,25 @@ def mean_row(x: Array, y: Array, total: Array, age: int) -> None:
             value = load_some(total, total, j, left) + load_some(total, x, t * pitch(x) + j, left)
             store_some(total, j, left, value)
             store_some(y, t * pitch(y) + j, left, value * (1 / (age + t + 1)))
+
+
+@routine
+def biquad_row(x: Array, y: Array, filters: Array, state: Array) -> None:
+    """Filters of order 1 or 2. Their small state stays in cache, even for hundreds of rows.
+
+    filters is (tiles, 2, 3, lanes), and state (tiles, 2, lanes), the latest last.
+    """
+    zero, silent = splat(state, 0), splat(state, _SILENT)
+    for t in range(len(x)):
+        for tile in range(len(state)):
+            column, b, at = tile * WIDE, tile * 6 * WIDE, tile * 2 * WIDE
+            older, old = load(state, at), load(state, at + WIDE)
+            w = load_some(state, x, t * pitch(x) + column, x.shape[1] - column)
+            w = w - load(filters, b + 5 * WIDE) * older - load(filters, b + 4 * WIDE) * old
+            echo = load(filters, b + 2 * WIDE) * older + load(filters, b + WIDE) * old
+            store_some(y, t * pitch(y) + column, WIDE, echo + load(filters, b) * w)
+            store(state, at, old)
+            store(state, at + WIDE, if_less(absolute(w), silent, zero, w))
 
 
 @inline

@@ -15,7 +15,16 @@ from spirula.ops.cpu.activations import maximum, normal, sigmoid, tanh
 from spirula.ops.cpu.attention import QUERIES
 from spirula.ops.cpu.jit import Array, inline, kernel, routine, view
 from spirula.ops.cpu.layer_norm import centre, rescale
-from spirula.ops.cpu.live import ROOM, attend_row, copy_row, delay, filter_row, mean_row
+from spirula.ops.cpu.live import (
+    BIQUAD,
+    ROOM,
+    attend_row,
+    biquad_row,
+    copy_row,
+    delay,
+    filter_row,
+    mean_row,
+)
 from spirula.ops.cpu.matmul import PANEL_VECTORS, VECTORS, apply_panel, pitch, strided
 from spirula.ops.cpu.simd import (
     WIDE,
@@ -140,9 +149,12 @@ def _stateful(
         mean_row(x, y, _array_at(step[STATE], (row + 1, x.shape[1]), np.float64)[row], age)
     elif step[OP] == Op.FILTER.value:
         tiles, terms = -(-x.shape[1] // WIDE), length - ROOM - BLOCK
-        filters = _array_at(step[WEIGHT], (tiles, 2, terms, WIDE), np.float64)
         states = _array_at(step[STATE], (row + 1, tiles, length, WIDE), np.float64)
-        filter_row(x, y, filters, states[row], age)
+        filters = _array_at(step[WEIGHT], (tiles, 2, max(terms, BIQUAD + 1), WIDE), np.float64)
+        if length == BIQUAD:
+            biquad_row(x, y, filters, states[row])
+        else:
+            filter_row(x, y, filters, states[row], age)
     else:
         width = (x.shape[1] + y.shape[1]) // 2
         memory = _array_at(step[STATE], (row + 1, length, width), x.dtype)

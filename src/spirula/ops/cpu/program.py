@@ -13,7 +13,7 @@ from spirula.errors import SpirulaError
 from spirula.ops.cpu import machine, runtime
 from spirula.ops.cpu.attention import QUERIES, scores_pitch
 from spirula.ops.cpu.jit import Array, entry_point
-from spirula.ops.cpu.live import ROOM
+from spirula.ops.cpu.live import BIQUAD, ROOM
 from spirula.ops.cpu.matmul import PANEL_VECTORS, VECTORS
 from spirula.ops.cpu.recurrence import pack_filters
 from spirula.ops.cpu.runtime import aligned
@@ -38,7 +38,8 @@ class Program:
         self._cycles = sum(part.nbytes for parts in self._constants for part in parts) / 128
         self._stateful = [node for node in self._nodes if node.op >= Op.DELAY]
         states = [self._rest(node, batch_size) for node in self._stateful]
-        self.set_state([np.zeros(batch_size, np.int64), *states])
+        self.state = [np.zeros(batch_size, np.int64), *states]
+        self._link()
 
     def __call__(self, x: Tensor) -> Tensor:
         """x is a float32 or float64 CPU tensor of (batch, in_width) or (batch, time, in_width)."""
@@ -172,7 +173,8 @@ class Program:
             more = (0, 0), (0, max(self._capacity, self._oldest + time - self._capacity)), (0, 0)
             pairs = zip(self._stateful, self.state[1:], strict=True)
             grown = [np.pad(part, more) if _is_unbounded(node) else part for node, part in pairs]
-            self.set_state([self.state[0], *grown])
+            self.state[1:] = grown
+            self._link()
         self._oldest += time
 
     def _rest(self, node: Node, batch: int) -> Array:
@@ -181,7 +183,8 @@ class Program:
         if node.op == Op.MEAN:
             dtype, shape = np.dtype(np.float64), (batch, 1, node.width)
         if node.op == Op.FILTER:
-            length = node.constants[0].shape[1] - 1 + ROOM + 2 * BLOCK
+            order = node.constants[0].shape[1] - 1
+            length = BIQUAD if order <= BIQUAD else order + ROOM + 2 * BLOCK
             dtype, shape = np.dtype(np.float64), (batch, -(-node.width // WIDE), length, WIDE)
         if node.op == Op.ATTEND:
             _, key_size, window = node.sizes
@@ -190,12 +193,13 @@ class Program:
             raise SpirulaError(
                 f"A stream of this model needs a state of shape {shape}, over 8 GiB."
             )
-        return np.zeros(shape, dtype)
+        return aligned(shape, dtype, zeroed=True)
 
     def _pack(self, node: Node) -> list[Array]:
         if node.op == Op.FILTER:
             b, a = map(torch.from_numpy, node.constants)
-            return [pack_filters(b, a[:, 1:], b.shape[1] - 1 + BLOCK)]
+            order = b.shape[1] - 1
+            return [pack_filters(b, a[:, 1:], BIQUAD + 1 if order <= BIQUAD else order + BLOCK)]
         constants, dtype = list(node.constants), np.float64 if node.op <= Op.OUTPUT else self._dtype
         if node.op == Op.LINEAR:
             weight, width = (

@@ -1,0 +1,116 @@
+"""What every environment offers: a batch of trials that move in step.
+
+A trial is one or more episodes of one task. The agent's memory lasts for a trial.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spirula.models.policy import Spaces
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Dice:
+    """Random numbers for some rows of a batch. A row's numbers are the same whoever plays it."""
+
+    random: np.random.Generator
+    batch: int
+    rows: slice
+
+    def __len__(self) -> int:
+        return len(range(self.batch)[self.rows])
+
+    def uniform(self, *shape: int) -> Array:
+        return self.random.random((self.batch, *shape))[self.rows]
+
+    def normal(self, *shape: int) -> Array:
+        return self.random.standard_normal((self.batch, *shape))[self.rows]
+
+    def pick(self, weights: Array) -> Array:
+        """An index for each row of weights (rows, choices)."""
+        bounds = weights.cumsum(1)
+        picked: Array = (bounds[:, :-1] <= self.uniform(1) * bounds[:, -1:]).sum(1)
+        return picked
+
+
+class Outcome(NamedTuple):
+    """One step of every row. A row whose trial is over repeats `over`, with no reward."""
+
+    observation: Array  # (rows, size); after an episode that is not the last, the next one's first
+    reward: Array
+    ended: Array  # an episode ended
+    over: Array  # the trial ended
+    cut: Array  # it ended by a time limit, so its last observation still has a value
+
+
+class Secrets(NamedTuple):
+    """What only a critic, or a plot, may know."""
+
+    best: Array  # (rows,): the rest of the trial's mean return, for a player who knows the task
+    gaps: Array  # (rows, actions): how much each action now would lose of that
+
+
+Player = Callable[[Outcome], Array]  # from the last outcome to the next actions
+Baseline = Callable[[Any, Dice], Player]
+
+
+class Environment(ABC):
+    spaces: Spaces
+    episodes: int
+    horizon: int  # the most steps in a trial
+
+    @abstractmethod
+    def start(self, dice: Dice) -> Array:
+        """Begin a new trial in each row, and return the first observations."""
+
+    @abstractmethod
+    def step(self, actions: Array) -> Outcome: ...
+
+    def secrets(self) -> Secrets | None:
+        return None
+
+    def baselines(self) -> dict[str, Baseline]:
+        return {"random": play_randomly}
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the trials hold."""
+
+
+def play_randomly(environment: Environment, dice: Dice) -> Player:
+    spaces = environment.spaces
+    if spaces.is_discrete:
+        return lambda _: (dice.uniform() * spaces.actions).astype(np.int64)
+    return lambda _: 2 * dice.uniform(spaces.actions) - 1
+
+
+class Played(NamedTuple):
+    rewards: Array  # (rows, steps), zero after a trial's end
+    ended: Array  # (rows, steps)
+    lengths: Array
+    last: Outcome
+    regrets: Array | None  # (rows, steps): the gap of each action taken
+
+
+def play(environment: Environment, dice: Dice, make_player: Callable[[], Player]) -> Played:
+    """Run one batch of trials to their ends."""
+    observation, no = environment.start(dice), np.zeros(len(dice), bool)
+    outcome, player = Outcome(observation, np.zeros(len(dice)), no, no, no), make_player()
+    rewards, ended, regrets = [], [], []
+    lengths, rows = np.zeros(len(dice), np.int64), np.arange(len(dice))
+    while not outcome.over.all():
+        lengths += ~outcome.over
+        actions = player(outcome)
+        if secrets := environment.secrets():
+            regrets.append(secrets.gaps[rows, actions])
+        outcome = environment.step(actions)
+        rewards.append(outcome.reward)
+        ended.append(outcome.ended)
+    lost = np.stack(regrets, 1) if regrets else None
+    return Played(np.stack(rewards, 1), np.stack(ended, 1), lengths, outcome, lost)

@@ -1,0 +1,106 @@
+"""Scoring a policy on fresh trials, beside the classic ways to play them."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from spirula.environments import Dice, Environment, Gym, make_environment, play, sizes_of
+from spirula.environments.base import Array, Player
+from spirula.errors import SpirulaError, check_count
+from spirula.models import Policy
+from spirula.models.folder import Location, open_as
+from spirula.tasks import pictures
+from spirula.tasks.agent import Actor
+
+_TEST_STREAM = 2**44  # no step of training or validation draws from it
+_MOST_STEPS = 1 << 18  # at a time
+
+
+def evaluate_policy(
+    model: nn.Module | Location,
+    environment: str,
+    *,
+    trials: int | None = None,
+    seed: int = 0,
+    sample: bool = False,
+    plot: Location | None = None,
+    overwrite: bool = False,
+    **sizes: int,
+) -> dict[str, Any]:
+    """The mean return of a trial and the half-width of its 95% interval, with the baselines'.
+
+    All play the same tasks: 10,000, or 100 on Gymnasium. `sizes` (pulls, arms, episodes, horizon)
+    default to those of training. `plot` shows the regret or, on Gymnasium, the rewards so far.
+    """
+    policy, seed = open_as(Policy, model).eval(), check_count("seed", seed, 0)
+    if plot is not None:
+        pictures.check_path(Path(plot), overwrite)
+    trained = {name: size for name, size in policy.sizes if name in sizes_of(environment)}
+    with closing(make_environment(environment, **{**trained, **sizes})) as world:
+        if world.spaces != policy.spaces:
+            raise SpirulaError(
+                f"{environment} has other observations or actions than {policy.environment}, as "
+                "this model was trained on it."
+            )
+        usual = 100 if isinstance(world, Gym) else 10_000
+        trials = check_count("trials", usual if trials is None else trials, 2)
+        players = {name: partial(baseline, world) for name, baseline in world.baselines().items()}
+        players["agent"] = partial(_agent, policy, sample)
+        scores = {name: _Score(world, player, trials, seed) for name, player in players.items()}
+    if plot is not None:
+        title = "Mean reward so far" if isinstance(world, Gym) else "Mean regret so far"
+        lines = {name: score.curve() for name, score in scores.items()}
+        if not isinstance(world, Gym):
+            del lines["random"]  # it would flatten the others
+        pictures.save(Path(plot), [pictures.curves(lines, title)], [], overwrite)
+    figures = {name: score.figures() for name, score in scores.items()}
+    return {
+        **figures.pop("agent"),
+        "trials": trials,
+        "baselines": figures,
+        "plot": plot and str(plot),
+    }
+
+
+def _agent(policy: Policy, sample: bool, dice: Dice) -> Player:
+    return Actor(policy, len(dice), dice if sample else None)
+
+
+class _Score:
+    """Sums over trials, which are played in batches."""
+
+    def __init__(
+        self, world: Environment, player: Callable[[Dice], Player], trials: int, seed: int
+    ) -> None:
+        self.trials, self.moments = trials, np.zeros(2)
+        self.by_step, self.by_episode = np.zeros(world.horizon), np.zeros(world.episodes + 1)
+        self.knows_regret, self.longest = not isinstance(world, Gym), 0
+        size = max(1, min(_MOST_STEPS // world.horizon, 2048 if self.knows_regret else 50))
+        for first in range(0, trials, size):
+            streams = np.random.default_rng([seed, _TEST_STREAM, first]).spawn(2)
+            task, choice = (Dice(one, min(size, trials - first), slice(None)) for one in streams)
+            played = play(world, task, partial(player, choice))
+            returns, steps = played.rewards.sum(1), played.rewards.shape[1]
+            self.moments += returns.sum(), np.square(returns).sum()
+            self.by_step[:steps] += (
+                played.rewards if played.regrets is None else played.regrets
+            ).sum(0)
+            np.add.at(self.by_episode, played.ended.cumsum(1) - played.ended, played.rewards)
+            self.longest = max(self.longest, steps)
+
+    def curve(self) -> Array:
+        return np.cumsum(self.by_step[: self.longest] / self.trials)
+
+    def figures(self) -> dict[str, Any]:
+        mean, power = (self.moments / self.trials).tolist()
+        return {
+            "return": mean,
+            "interval": 1.96 * (max(0.0, power - mean**2) / (self.trials - 1)) ** 0.5,
+            **({"regret": float(self.curve()[-1])} if self.knows_regret else {}),
+            "by_episode": (self.by_episode[:-1] / self.trials).tolist(),
+        }

@@ -1,0 +1,189 @@
+"""Training a `Policy` by PPO. Rollouts run on a stream, and updates on whole trials at once."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from spirula.environments import Dice, Environment, Gym, make_environment, play, sizes_of
+from spirula.environments.base import Array, Outcome, play_randomly
+from spirula.errors import SpirulaError
+from spirula.layers import RTF
+from spirula.models import SNAIL, PixelEmbedding, Policy
+from spirula.models.folder import open_as
+from spirula.tasks.agent import Actor
+from spirula.tasks.options import FitPolicy
+from spirula.tasks.rollouts import Rollout, advantages, hint_size, roll_out
+from spirula.tasks.stacks import check_step_size
+from spirula.training import processes
+from spirula.training.optimizers import make_optimizer, rise_and_fall
+from spirula.training.runner import Step, check_options, seeded, train
+
+_VALIDATION_SEED, _SCALING_SEED = 2**42, 2**43  # no step of training has these
+
+
+def fit_policy(options: FitPolicy, embedding: nn.Module | None = None) -> Policy:
+    """Train an agent, and return the best weights, which are also saved in `options.out`.
+
+    `embedding` turns image observations into vectors, in place of the built-in one.
+    """
+    options = options.with_preset()
+    check_options(options)
+    sizes = {name: getattr(options, name) for name in ("pulls", "arms", "episodes", "horizon")}
+    with closing(make_environment(options.environment, **sizes)) as environment:
+        with seeded(options.seed):
+            task = PolicyTask(environment, options, embedding)
+        train(task, options)
+    return open_as(Policy, options.out, external=embedding)
+
+
+class PolicyTask:
+    validations, fingerprint = 10, "none"
+
+    def __init__(
+        self, environment: Environment, options: Any, embedding: nn.Module | None = None
+    ) -> None:
+        self.environment, self.options, is_gym = environment, options, isinstance(environment, Gym)
+        self.informed = not is_gym and not options.blind_critic
+        steps = 4096 if is_gym else 12_800
+        self.trials = options.trials or int(np.clip(steps // environment.horizon // 8 * 8, 16, 512))
+        self.default_steps = 200 if is_gym else 1000
+        self.model = _build(environment, options, embedding, self.informed)
+        widths = sum(getattr(module, "out_channels", None) or 0 for module in self.model.modules())
+        each = environment.horizon * (3 * environment.spaces.token_size + widths)
+        check_step_size(
+            sum(weight.numel() for weight in self.model.parameters()), self.trials * each
+        )
+        self._fit_scalings()
+
+    def _fit_scalings(self) -> None:
+        """From random play, once, so that an input means the same throughout."""
+        dice, seen = Dice(np.random.default_rng(_SCALING_SEED), self.trials, slice(None)), []
+        policy, player = self.model, play_randomly(self.environment, dice)
+
+        def act(outcome: Outcome) -> Array:
+            seen.append(outcome.observation[~outcome.over, : policy.scaling.in_channels])
+            return player(outcome)
+
+        played = play(self.environment, dice, lambda: act)
+        real = np.arange(played.rewards.shape[1]) < played.lengths[:, None]
+        rewards = torch.from_numpy(played.rewards[real])[:, None]
+        if policy.scaling.in_channels:
+            policy.scaling.fit(torch.from_numpy(np.concatenate(seen)))
+        policy.reward_scaling.fit(rewards)
+        reach = min(self.environment.horizon, 1 / (1 - self.options.discount + 1e-9))
+        policy.value_scaling.spread.fill_((rewards.square().mean().sqrt().item() or 1) * reach**0.5)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return make_optimizer(self.model, self.options.optimizer, self.options.learning_rate)
+
+    def schedule(self, done: float) -> float:
+        return rise_and_fall(done)
+
+    def losses(self, step: Step) -> Iterator[Tensor]:
+        options, rows = self.options, processes.own_slice()
+        task, choice, order = (Dice(random, self.trials, rows) for random in step.random.spawn(3))
+        processes.own_batch(range(self.trials // options.minibatches))
+        rollout = roll_out(self.model, self.environment, task, choice, self.informed)
+        with torch.no_grad():
+            values = self._values(rollout, self.model.embed(rollout.tokens))
+        gains = advantages(rollout, values, options.discount, options.gae_lambda)
+        targets, real = values[:, :-1] + gains, _is_real(rollout)
+        gains = gains - processes.mean(gains[real])
+        gains = gains / (processes.mean(gains[real].square()).sqrt() + 1e-8)
+        # Minibatches are runs of neighbouring trials, so every process has a share of each.
+        places = np.arange(self.trials)[rows]
+        for _ in range(options.passes):
+            for batch in order.random.permutation(options.minibatches):
+                picked = torch.from_numpy(places * options.minibatches // self.trials == batch)
+                part = Rollout(*(field[picked] for field in rollout))
+                yield self._loss(part, gains[picked], targets[picked], step.done)
+
+    def _values(self, rollout: Rollout, inputs: Tensor) -> Tensor:
+        rest = self.model.critic(torch.cat([inputs.detach(), rollout.hints], dim=2))[..., 0]
+        values: Tensor = rollout.best + rest * self.model.value_scaling.spread.float()
+        return values
+
+    def _loss(self, rollout: Rollout, gains: Tensor, targets: Tensor, done: float) -> Tensor:
+        policy, options = self.model, self.options
+        inputs = policy.embed(rollout.tokens[:, :-1])
+        logs, entropies = policy.likelihood(policy.actor(inputs), rollout.actions)
+        ratios = (logs - rollout.log_probabilities).clamp(max=10).exp()
+        gained = torch.minimum(
+            ratios * gains, ratios.clamp(1 - options.clip, 1 + options.clip) * gains
+        )
+        values = self._values(
+            rollout._replace(hints=rollout.hints[:, :-1], best=rollout.best[:, :-1]), inputs
+        )
+        errors = (values - targets) / policy.value_scaling.spread.float()
+        losses = errors.square() / 2 - gained - options.entropy * (1 - done) * entropies
+        return processes.mean(losses[_is_real(rollout)])
+
+    def validate(self) -> dict[str, float]:
+        returns, regrets = [], []
+        for batch in range(1 if isinstance(self.environment, Gym) else 8):
+            random = np.random.default_rng([_VALIDATION_SEED, batch])
+            dice = Dice(random, self.trials, processes.own_slice())
+            played = play(self.environment, dice, partial(Actor, self.model, len(dice), None))
+            returns.append(played.rewards.sum(1))
+            regrets += [] if played.regrets is None else [played.regrets.sum(1)]
+        # Regret, where it is known, has far less noise than the return.
+        figures = {"validation_regret": regrets, "validation_return": returns}
+        like = self.model.scaling.mean
+        return {
+            name: processes.mean(torch.from_numpy(np.concatenate(parts)).to(like)).item()
+            for name, parts in figures.items()
+            if parts
+        }
+
+
+def _is_real(rollout: Rollout) -> Tensor:
+    return (
+        torch.arange(rollout.rewards.shape[1], device=rollout.lengths.device)
+        < rollout.lengths[:, None]
+    )
+
+
+def _build(
+    environment: Environment, options: Any, embedding: nn.Module | None, informed: bool
+) -> Policy:
+    spaces, inputs = environment.spaces, environment.spaces.token_size
+    if spaces.kind == "image":
+        rows, columns, channels = spaces.shape
+        embedding = embedding or PixelEmbedding(channels, rows, columns)
+        with torch.no_grad():
+            vectors = embedding.eval()(torch.zeros(1, channels, rows, columns))
+        if vectors.dim() != 2:
+            raise SpirulaError(
+                f"The embedding must return (batch, features), not {tuple(vectors.shape)}."
+            )
+        inputs += vectors.shape[1] - spaces.size
+    elif embedding is not None:
+        raise SpirulaError(f"An embedding is for images, and {options.environment} shows none.")
+
+    def snail(inputs: int, outputs: int, stack: str) -> SNAIL:
+        kinds = {
+            "temporal": options.temporal,
+            "window": options.window,
+            "state_size": options.state_size,
+        }
+        network = SNAIL(inputs, outputs, environment.horizon + 1, stack, **kinds)
+        for layer in network.modules():
+            if isinstance(layer, RTF):
+                layer.start_with_long_memory()
+        for weight in network.network[-1].parameters():
+            weight.data *= 0.01  # so that all actions start alike
+        return network
+
+    halved = re.sub(r"(?<=\()\s*\d+", lambda size: str(math.ceil(int(size[0]) / 2)), options.stack)
+    actor = snail(inputs, spaces.actions, options.stack)
+    critic = snail(inputs + hint_size(environment, informed), 1, options.critic_stack or halved)
+    given = [(name, getattr(options, name)) for name in sizes_of(options.environment)]
+    sizes = [(name, size) for name, size in given if size is not None]
+    return Policy(spaces, actor, critic, embedding, options.environment, sizes)

@@ -1,0 +1,77 @@
+"""Trials played for training: what the actor read and did, and how good each action turned out."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.signal
+import torch
+from torch import Tensor
+
+from spirula.environments.base import Array, Dice, Environment, Outcome, play
+from spirula.models import Policy
+from spirula.tasks.agent import Actor
+
+
+class Rollout(NamedTuple):
+    """Trials by steps. Those marked + have one more step, for the state after the last action."""
+
+    tokens: Tensor  # +
+    hints: Tensor  # +, what only the critic reads
+    best: Tensor  # +, the part of the value that the hidden task gives away
+    actions: Tensor
+    log_probabilities: Tensor
+    rewards: Tensor
+    lengths: Tensor
+    cut: Tensor
+
+
+def hint_size(environment: Environment, informed: bool) -> int:
+    return 1 + informed * (1 + 2 * environment.spaces.actions)
+
+
+@torch.no_grad()
+def roll_out(
+    policy: Policy, environment: Environment, task: Dice, choice: Dice, informed: bool
+) -> Rollout:
+    """An `informed` critic is told the hidden task."""
+    actor, steps, secrets = Actor(policy, len(choice), choice), list[tuple[Array, ...]](), []
+
+    def act(outcome: Outcome) -> Array:
+        # A trial that was cut short would have gone on, so its critic is shown no end.
+        action = actor(outcome._replace(ended=outcome.ended & ~outcome.over))
+        steps.append((actor.tokens, actor.outputs, action))
+        if informed:
+            secrets.append(environment.secrets())
+        return action
+
+    played = play(environment, task, lambda: act)
+    act(played.last)
+    device = policy.scaling.mean.device
+
+    def stacked(parts: object) -> Tensor:
+        return torch.from_numpy(np.stack(parts, 1)).to(device)  # type: ignore[call-overload]
+
+    tokens, outputs, actions = map(stacked, zip(*steps, strict=True))
+    hints = (torch.arange(len(steps), device=device) / environment.horizon)[:, None].expand(
+        len(tokens), -1, 1
+    )
+    best = torch.zeros_like(hints[..., 0])
+    if informed:
+        best, gaps = (stacked(part).float() for part in zip(*secrets, strict=True))
+        # Actions are ranked by their gaps, so the critic need not learn each one's name.
+        gaps, order = gaps.sort(2)
+        chances = outputs.softmax(2).gather(2, order)
+        hints = torch.cat([hints, (gaps * chances).sum(2, keepdim=True) * 4, gaps, chances], dim=2)
+    logs = policy.likelihood(outputs[:, :-1], actions[:, :-1])[0]
+    facts = played.rewards.astype(np.float32), played.lengths, played.last.cut
+    rest = (torch.from_numpy(x).to(device) for x in facts)
+    return Rollout(tokens, hints, best, actions[:, :-1], logs, *rest)
+
+
+def advantages(rollout: Rollout, values: Tensor, discount: float, smoothing: float) -> Tensor:
+    """Generalised advantage estimates (trials, steps), from values with one more step."""
+    steps, lengths = torch.arange(values.shape[1], device=values.device), rollout.lengths[:, None]
+    values = values * (steps < lengths + rollout.cut[:, None])
+    errors = (rollout.rewards + discount * values[:, 1:] - values[:, :-1]) * (steps[:-1] < lengths)
+    sums = scipy.signal.lfilter([1], [1, -discount * smoothing], errors.flip(1).numpy(force=True))
+    return torch.from_numpy(sums).to(errors).flip(1)
