@@ -16,7 +16,7 @@ test: .venv/.ready
 bench: .venv/.ready
 	@test -n "$(REFERENCE)" || { echo "Usage: make bench REFERENCE=folder"; exit 2; }
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
-	for name in rtf_agreement rtf_layer rtf_stream snail_blocks; do \
+	for name in rtf_agreement rtf_layer rtf_stream snail_blocks training_step policy_speed; do \
 		$(BIN)/python benchmarks/$$name.py --reference $(REFERENCE) || exit; done
 	$(BIN)/python benchmarks/few_shot_queries.py
 	$(BIN)/python benchmarks/stream_models.py

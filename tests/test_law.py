@@ -14,12 +14,15 @@ from spirula import (
     SNAIL,
     AttentionBlock,
     CausalConv1d,
+    Classifier,
     DenseBlock,
+    LanguageModel,
     Sequential,
     SignalModel,
     Stream,
     TCBlock,
 )
+from spirula.layers import RunningMean, ShortConv
 from spirula.layers.state import leaves
 
 
@@ -28,6 +31,20 @@ def sharp(attention):
     return attention
 
 
+def classifier(inputs, **options):
+    sizes = {"width": 6, "blocks": 2, "state_size": 3, "trunc_len": 20}
+    model = trained(Classifier(inputs, "abc", **sizes, bidirectional=False, **options))
+    model(inputs_for(model, 4, 30))  # batch norms get statistics
+    return model.eval()
+
+
+def inputs_for(model, *shape, dtype=torch.float32):
+    if model.in_channels is None:
+        return torch.randint(TOKENS, shape)
+    return torch.randn(*shape, model.in_channels, dtype=dtype)
+
+
+TOKENS = 7
 MODELS = {
     "stable": lambda: trained(RTF(5, 6, 33)),
     "shared": lambda: trained(RTF(18, 3, 64, num_a=3)),
@@ -43,8 +60,14 @@ MODELS = {
     "tc": lambda: TCBlock(3, 20, 4),
     "attention": lambda: sharp(AttentionBlock(3, 4, 19)),
     "window": lambda: sharp(AttentionBlock(3, 4, 6, heads=2, window=5)),
-    "snail": lambda: SNAIL(3, 2, 6, "linear(4) tc(3) attention(4, 2) tc(2) attention(2, 2)"),
+    "snail": lambda: SNAIL(3, 2, 6, "mlp(4) tc(3) attention(4, 2) tc(2) attention(2, 2)"),
     "snail on rtf": lambda: trained(SNAIL(3, 2, 6, "tc(3) attention(4, 2)", temporal="rtf")),
+    "short": lambda: ShortConv(19),
+    "mean": lambda: RunningMean(11),
+    "classifier": lambda: classifier(3, norm="batch"),
+    "classifier with norms after": lambda: classifier(2, frame=2, norm="layer", prenorm=False),
+    "classifier of tokens": lambda: classifier(TOKENS, tokens=True),
+    "language": lambda: trained(LanguageModel(TOKENS, width=6, blocks=2, state_size=3, context=20)),
     "signal": lambda: trained(
         SignalModel(2, 3, width=4, blocks=2, members=2, state_size=4, trunc_len=24)
     ),
@@ -77,24 +100,24 @@ def segments_alone(model, x, lengths, reset):
 
 
 def example(model, dtype, time, padded, resets):
-    x = torch.randn(3, time, model.in_channels, dtype=dtype)
+    x = inputs_for(model, 3, time, dtype=dtype)
     lengths, reset = random_masks(3, time, padded, resets)
     if padded:
-        x[torch.arange(time) >= lengths[:, None]] = torch.nan
-    return x.requires_grad_(), lengths, reset
+        x[torch.arange(time) >= lengths[:, None]] = torch.nan if model.in_channels else -1
+    return x.requires_grad_(x.is_floating_point()), lengths, reset
 
 
 def assert_same_function(model, x, expected, *others):
-    weights, inputs = torch.randn_like(expected), [x, *model.parameters()]
+    weights, inputs = torch.randn_like(expected), [x][: x.requires_grad] + list(model.parameters())
 
     def gradients(y):
         found = torch.autograd.grad(y, inputs, weights, materialize_grads=True)
-        return found[0], torch.cat([gradient.flatten() for gradient in found[1:]])
+        return found[0], torch.cat([gradient.flatten() for gradient in found[1:] or found])
 
     wanted = expected, *gradients(expected)
     for y in others:
         for actual, right in zip((y, *gradients(y)), wanted, strict=True):
-            assert_near(actual, right, TOLERANCE[x.dtype])
+            assert_near(actual, right, TOLERANCE[y.dtype])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -121,7 +144,7 @@ def test_the_law(name, dtype, sizes, padded, resets, seed):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_stream_is_forward(name, dtype):
     model = MODELS[name]().to(dtype)
-    x, reset = torch.randn(3, 80, model.in_channels, dtype=dtype), torch.zeros(3, 80).bool()
+    x, reset = inputs_for(model, 3, 80, dtype=dtype), torch.zeros(3, 80).bool()
     reset[1, 30] = True
     stream = Stream(model, 3)
     outputs = [stream.chunk(x[:, :29]), stream.chunk(x[:, :0]), stream.step(x[:, 29])[:, None]]
@@ -133,7 +156,7 @@ def test_a_stream_is_forward(name, dtype):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_branch_is_a_step_for_each_alternative(name):
     model = MODELS[name]().double()
-    x, alternatives = torch.randn(2, 3, 9, model.in_channels, dtype=torch.float64)
+    x, alternatives = inputs_for(model, 2, 3, 9, dtype=torch.float64)
     state = model.chunk(x, model.init_state(3), torch.tensor([9, 0, 4]))[1]
     steps = [model.step(alternative, state)[0] for alternative in alternatives.unbind(1)]
     assert_near(model.branch(alternatives, state), torch.stack(steps, dim=1), 1e-9)

@@ -18,6 +18,7 @@ LEVELS = [
     "models",
     "stream",
     "data",
+    "environments",
     "training",
     "tasks",
     "cli",

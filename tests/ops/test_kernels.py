@@ -1,10 +1,13 @@
 """Every kernel against its reference, in outputs and gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 from helpers import assert_near, random_masks
 
 from spirula import SpirulaError, ops
+from spirula.layers.convolution import steps_since_rest
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 MASKS = pytest.mark.parametrize(("padded", "resets"), [(0, 0), (1, 0), (0, 1), (1, 1)])
@@ -122,13 +125,60 @@ def test_is_stable_agrees_with_the_roots(name, order):
         assert torch.equal(ops.is_stable(a), expected)
 
 
+STEPS = pytest.mark.parametrize("shape", [(1, 1, 1), (2, 7, 16), (3, 50, 37), (5, 900, 48)])
+
+
 @DTYPES
-@pytest.mark.parametrize("scale", [1, 300])
-@pytest.mark.parametrize("shape", [(1, 1), (2, 7, 16), (3, 5, 37), (20, 1000, 48)])
-def test_gated_sum(shape, scale, dtype):
-    both = scale * torch.randn(*shape[:-1], 2 * shape[-1], dtype=dtype)
-    tensors = torch.randn(shape, dtype=dtype), both, torch.randn(2 * shape[-1], dtype=dtype)
-    compare(ops.gated_sum, tensors, tolerance=tolerance_of(dtype))
+@STEPS
+@pytest.mark.parametrize(
+    ("gates", "gelu", "dropout", "scale"),
+    [(2, True, None, 1), (2, False, None, 30), (1, True, "steps", 30), (2, True, "channels", 1)],
+)
+def test_mix(shape, gates, gelu, dropout, scale, dtype, threads):
+    threads(2)
+    batch, time, width = shape
+    shapes = shape, (batch, time, width + 3), (gates * width, width + 3), (gates * width,)
+    x, hidden, weight, bias = (torch.randn(size, dtype=dtype) for size in shapes)
+    masks = [torch.rand_like(hidden), torch.rand_like(x)[:, : 1 if dropout == "channels" else time]]
+    compare(
+        lambda *tensors: ops.mix(*tensors, *masks[: 2 * bool(dropout)], gelu=gelu),
+        (x, scale * hidden, weight / width**0.5, bias),
+        tolerance=4 * tolerance_of(dtype),
+    )
+
+
+@DTYPES
+@pytest.mark.parametrize("shape", [(2, 7, 16), (3, 50, 37), (15, 900, 48)])
+def test_layer_norm(shape, dtype):
+    tensors = 3 + torch.randn(shape, dtype=dtype), *torch.randn(2, shape[2], dtype=dtype)
+    compare(ops.layer_norm, tensors, tolerance=tolerance_of(dtype))
+
+
+@DTYPES
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("shape", [(2, 7, 16), (3, 50, 37), (25, 900, 48)])
+def test_batch_norm(shape, padded, dtype):
+    x, lengths = 3 + torch.randn(shape, dtype=dtype), random_masks(*shape[:2], padded, False)[0]
+    if padded:
+        x[torch.arange(shape[1]) >= lengths[:, None]] = torch.nan
+    tensors = x, *torch.randn(2, shape[2], dtype=dtype)
+    compare(ops.batch_norm, tensors, lengths, tolerance=4 * tolerance_of(dtype))
+
+
+def test_batch_norm_is_torchs_on_the_real_steps():
+    x, lengths, (weight, bias) = torch.randn(3, 9, 5), torch.tensor([9, 2, 4]), torch.randn(2, 5)
+    real = torch.arange(9) < lengths[:, None]
+    expected = torch.nn.functional.batch_norm(x[real], None, None, weight, bias, training=True)
+    assert_near(ops.batch_norm(x, weight, bias, lengths)[0][real], expected, 1e-6)
+
+
+@DTYPES
+@STEPS
+@pytest.mark.parametrize(("lags", "resets"), [(1, False), (3, False), (4, True)])
+def test_short_convolution(shape, lags, resets, dtype):
+    age = steps_since_rest(random_masks(*shape[:2], False, resets)[1])
+    tensors = (torch.randn(size, dtype=dtype) for size in (shape, (lags, shape[2]), shape[2:]))
+    compare(ops.short_convolution, list(tensors), age, tolerance=tolerance_of(dtype))
 
 
 @DTYPES
@@ -201,7 +251,10 @@ def test_pooled_convolution(shape, width, dtype):
     ("op", "shapes", "rest"),
     [
         (ops.linear, [(2, 3), (4, 5), (4,)], ()),
-        (ops.gated_sum, [(2, 3), (2, 2), (2,)], ()),
+        (partial(ops.mix, gelu=True), [(1, 2, 3), (1, 2, 2), (5, 2), (5,)], ()),
+        (ops.layer_norm, [(2, 3), (2,), (3,)], ()),
+        (ops.batch_norm, [(1, 2, 3), (3,), (2,)], ()),
+        (ops.short_convolution, [(1, 2, 3), (3, 2), (3,)], ()),
         (ops.pooled_convolution, [(1, 3, 4, 4), (8, 1, 3, 3)], ()),
         (ops.convolve, [(1, 9, 4), (1, 2, 9)], ()),
         (ops.folded_kernel, [(2, 3), (4, 3), (1,)], (8, 8, torch.float32)),

@@ -13,7 +13,17 @@ from helpers import assert_near, spirula, trained, unstable_rtf
 from test_stream import MODELS as STREAMED
 from torch import nn
 
-from spirula import RTF, SNAIL, AttentionBlock, Sequential, SpirulaError, export_onnx, save
+from spirula import (
+    RTF,
+    SNAIL,
+    AttentionBlock,
+    Classifier,
+    LanguageModel,
+    Sequential,
+    SpirulaError,
+    export_onnx,
+    save,
+)
 
 
 def scaled_signal_model():
@@ -35,6 +45,7 @@ MODELS = {
     "signal": scaled_signal_model,
     "snail": lambda: SNAIL(5, 3, 16, "tc(4) attention(6, 9, 3) tc(2)", window=20),
     "snail on rtf": STREAMED["window"],
+    "classifier": lambda: trained(Classifier(5, "abc", width=9, blocks=2, bidirectional=False)),
     "every op": STREAMED["every op"],
 }
 
@@ -105,3 +116,10 @@ def test_the_example_needs_neither_torch_nor_spirula(tmp_path, monkeypatch):
         [sys.executable, "-c", program, "model.onnx", "x.txt"], text=True
     )
     assert_near(np.loadtxt(printed.splitlines()), model(x[None])[0], 1e-4)
+
+
+@pytest.mark.parametrize("block", [1, 50])
+def test_a_language_model_takes_token_ids(block, tmp_path):
+    model, ids = trained(LanguageModel(11, width=8, blocks=2)), torch.randint(11, (2, 300))
+    export_onnx(model, tmp_path / "model.onnx", block=block)
+    assert_near(streamed(tmp_path / "model.onnx", ids, block), model(ids), 1e-4)

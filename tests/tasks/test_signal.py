@@ -146,7 +146,7 @@ def test_minutes_end_the_run(tmp_path):
         (f"{FIT} --rows :20 --out m", "gives 20 rows"),
         (f"{FIT} --rows :5000 --out m", "4000"),
         (f"{FIT} --out model", "already exists"),
-        (f"{FIT} --out m --resume", "no checkpoint"),
+        (f"{FIT} --out . --resume", "no checkpoint"),
         (f"{FIT} --out m --steps 5 --minutes 1", "not both"),
         (f"{FIT} --out m --steps 0", "steps must be"),
         (f"{FIT} --out m --device moon", "no device 'moon'"),

@@ -45,11 +45,11 @@ def find_tokenizer(source: str) -> tuple[str, int]:
     try:
         is_file = source.endswith(".json")
         found = library.from_file(source) if is_file else library.from_pretrained(source)
+        found.padding = found.truncation = None
+        vocabulary = max(found.compile().get_vocab().values()) + 1
     except Exception as error:  # the library raises bare exceptions
         raise SpirulaError(f"Cannot load the tokenizer {source}: {error}") from error
-    found.no_truncation()
-    found.no_padding()
-    return found.to_str(), max(found.get_vocab().values()) + 1
+    return found.to_str(), vocabulary
 
 
 def encode(text: str, tokenizer: str) -> list[int]:
@@ -65,18 +65,18 @@ def encode(text: str, tokenizer: str) -> list[int]:
     return list(map(int, words))
 
 
-def decode(ids: Iterable[int], tokenizer: str) -> Iterator[str]:
-    """Pieces of text, each as soon as its characters are whole."""
+def decode(ids: Iterable[int], tokenizer: str, prompt: list[int]) -> Iterator[str]:
+    """The text that follows a prompt, in pieces, each as soon as its characters are whole."""
     if tokenizer == "bytes":
         return codecs.iterdecode((bytes([token]) for token in ids), "utf-8", "replace")
     if tokenizer == "ids":
         return (f" {token}" for token in ids)
-    loaded, stream = _load(tokenizer), require("tokenizers", "text").decoders.DecodeStream(False)
-    return (stream.step(loaded, token) or "" for token in ids)
+    stream = _load(tokenizer).decode_stream(prompt)
+    return (stream.step(token) or "" for token in ids)
 
 
 def _load(tokenizer: str) -> Any:
-    return require("tokenizers", "text").Tokenizer.from_str(tokenizer)
+    return require("tokenizers", "text").Tokenizer.from_str(tokenizer).compile()
 
 
 def _map_ids(path: Path) -> Ids:

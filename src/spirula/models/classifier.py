@@ -64,7 +64,8 @@ class Classifier(Composite):
         self.norm, self.prenorm, self.dropout, self.pairs = norm, prenorm, dropout, pairs
         self.sample_rate, self.preset = sample_rate, preset
         self.scaling = None if tokens else Scaling(inputs * frame)
-        self.embed = Tokens(inputs, width) if tokens else nn.Linear(inputs * frame, width)
+        has_bias = not (prenorm and norm == "batch")  # those would take it away again
+        self.embed = Tokens(inputs, width) if tokens else nn.Linear(inputs * frame, width, has_bias)
         self.stack = nn.ModuleList(self._make_block() for _ in range(blocks))
         self.last_norm = Norm(width, norm) if prenorm else None
         self.compare = nn.Sequential(nn.Linear(4 * width, width), nn.GELU()) if pairs else None

@@ -7,19 +7,20 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
+from spirula.layers import AttentionBlock
 from spirula.models.inputs import Scaling
 from spirula.models.snail import SNAIL
 
 Array = NDArray[Any]
 ObservationKind = Literal["vector", "index", "image", "structured"]
 
-_FARTHEST = (
-    10.0  # spreads from the mean; an agent that improves meets values that random play did not
-)
+_RECALL = 6.0  # the attention score of a step in the same state
+_FARTHEST = 10.0  # spreads from the mean; a good agent goes where random play did not
 
 
 @dataclass
@@ -39,11 +40,12 @@ class Spaces:
 
     def __post_init__(self) -> None:
         self.shape, self.action_shape = tuple(self.shape), tuple(self.action_shape)
+        self.low, self.high = tuple(self.low), tuple(self.high)
         self.size, self.is_discrete = math.prod(self.shape), not self.low
 
     @property
     def token_size(self) -> int:
-        return self.size + self.actions * (1 + self.is_discrete) + 2
+        return self.size * (1 + (self.kind == "index")) + self.actions * (1 + self.is_discrete) + 2
 
     def for_environment(self, actions: Array) -> Any:
         """A policy's -1 and 1 are the bounds, where both are finite."""
@@ -91,26 +93,44 @@ class Policy(nn.Module):
         return self
 
     def tokens(
-        self, observation: Array, action: Array | None, reward: Array, ended: Array
+        self, observation: Array, last: tuple[Array, Array] | None, reward: Array, ended: Array
     ) -> Array:
         """(rows, token_size): the observation, the last action and reward, and the end flag.
 
-        A discrete action comes twice, once weighted by its reward. At first there is no action.
+        `last` is the step before: its tokens and its action. A discrete action comes twice, once
+        weighted by its reward, and a discrete observation is repeated beside its action.
         """
         spaces, size = self.spaces, self.spaces.size
         tokens = np.zeros((len(observation), spaces.token_size), np.float32)
-        if self.scaling.in_channels:
-            observation = _scaled(self.scaling, observation)
-        tokens[:, :size] = observation
-        if action is not None:
-            tokens[:, -2], tokens[:, -1] = _scaled(self.reward_scaling, reward), ended
-            if spaces.is_discrete:
-                rows = np.arange(len(action))
-                tokens[rows, size + action] = 1
-                tokens[rows, size + spaces.actions + action] = tokens[:, -2]
-            else:
-                tokens[:, size:-2] = action.clip(-_FARTHEST, _FARTHEST)
+        tokens[:, :size] = (
+            _scaled(self.scaling, observation) if self.scaling.in_channels else observation
+        )
+        if last is None:
+            return tokens
+        before, action = last
+        tokens[:, -2], tokens[:, -1] = _scaled(self.reward_scaling, reward), ended
+        if spaces.kind == "index":
+            tokens[:, size : 2 * size] = before[:, :size]
+        if spaces.is_discrete:
+            rows, places = np.arange(len(action)), action - 2 - spaces.actions
+            tokens[rows, places - spaces.actions], tokens[rows, places] = 1, tokens[:, -2]
+        else:
+            tokens[:, -2 - spaces.actions : -2] = action.clip(-_FARTHEST, _FARTHEST)
         return tokens
+
+    @torch.no_grad()
+    def start_with_recall(self) -> None:
+        """Point a first attention block at the steps that were taken in the present state.
+
+        Rewards alone take very long to find that match. What to do with it is left to learn.
+        """
+        size, first = self.spaces.size, self.actor.network[0]
+        if self.spaces.kind == "index" and isinstance(first, AttentionBlock):
+            keys = first.k_size // first.heads
+            codes = F.normalize(nn.init.orthogonal_(torch.empty(keys, size)), dim=0)
+            codes *= (_RECALL * keys**0.5) ** 0.5
+            first.project.weight[:keys, :size] = codes
+            first.project.weight[first.k_size : first.k_size + keys, size : 2 * size] = codes
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The actor's input: tokens (..., token_size) with their images turned into vectors."""

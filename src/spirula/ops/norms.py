@@ -1,5 +1,8 @@
 """The norms of residual blocks. `reference/norms.py` defines them."""
 
+from typing import Any
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -25,6 +28,17 @@ _batch_norm = tuned(
 )
 
 
+class _SumOverProcesses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        dist.all_reduce(total := x.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return _SumOverProcesses.apply(*gradients)
+
+
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     signal, op = working(x), _layer_norm if x.numel() else reference.layer_norm
     return cast(op(signal, cast(weight, signal.dtype), cast(bias, signal.dtype)), x.dtype)
@@ -37,9 +51,7 @@ def batch_norm(
     signal = working(x)
     given = signal, cast(weight, signal.dtype), cast(bias, signal.dtype), lengths
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        from torch.distributed.nn.functional import all_reduce
-
-        y, mean, variance = reference.pooled_batch_norm(*given, all_reduce)
+        y, mean, variance = reference.pooled_batch_norm(*given, _SumOverProcesses.apply)
     else:
         y, mean, variance = (_batch_norm if x.numel() else reference.batch_norm)(*given)
     return cast(y, x.dtype), mean, variance

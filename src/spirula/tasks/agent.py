@@ -19,12 +19,12 @@ class Actor:
 
     def __init__(self, policy: Policy, rows: int, dice: Dice | None) -> None:
         self.policy, self.dice, self.stream = policy, dice, Stream(policy, rows)
-        self.action: Array | None = None
+        self._last: tuple[Array, Array] | None = None
 
     def __call__(self, outcome: Outcome) -> Array:
         policy = self.policy
         self.tokens = x = policy.tokens(
-            outcome.observation, self.action, outcome.reward, outcome.ended
+            outcome.observation, self._last, outcome.reward, outcome.ended
         )
         if policy.embedding is not None:
             with torch.no_grad():
@@ -37,12 +37,12 @@ class Actor:
         else:
             noise = self.dice.normal(outputs.shape[1]) * np.exp(policy.log_spread.numpy(force=True))
             action = (outputs + noise).astype(np.float32)
-        self.action = action
+        self._last = self.tokens, action
         return np.asarray(action)
 
     def reset(self) -> None:
         self.stream.reset()
-        self.action = None
+        self._last = None
 
 
 class Agent:

@@ -186,4 +186,6 @@ def _build(
     critic = snail(inputs + hint_size(environment, informed), 1, options.critic_stack or halved)
     given = [(name, getattr(options, name)) for name in sizes_of(options.environment)]
     sizes = [(name, size) for name, size in given if size is not None]
-    return Policy(spaces, actor, critic, embedding, options.environment, sizes)
+    policy = Policy(spaces, actor, critic, embedding, options.environment, sizes)
+    policy.start_with_recall()
+    return policy

@@ -90,7 +90,7 @@ def generate(
             yield (token := _draw(logits, temperature, top_k, random))
             logits = stream.step(np.array([token]))[0]
 
-    return decode(drawn(last), model.tokenizer)
+    return decode(drawn(last), model.tokenizer, ids)
 
 
 def _draw(logits: NDArray[Any], temperature: float, top_k: int, random: np.random.Generator) -> int:

@@ -1,0 +1,150 @@
+"""Labelled sequences, as people save them."""
+
+import zipfile
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spirula import SpirulaError
+from spirula.data.sequences import hold, read_examples
+
+ROWS = [("a", [0.5, -1.25, 3.0]), ("b", [2.5, 0.125]), ("a", [1.5, 2.5, 3.5])]
+CLEAN = "a\t0.5\t-1.25\t3.0\nb\t2.5\t0.125\tNaN\na\t1.5\t2.5\t3.5\n"
+TS = "# a note\n@problemName P\n@classLabel true a b\n@data\n"
+
+
+def read(path, content=None, **options):
+    if content is not None:
+        path.write_bytes(content.encode())
+    return [(e.label, e.parts[0].squeeze(1).tolist()) for e in read_examples(path, **options)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\t", ","),
+        CLEAN.replace("\t", "  "),
+        CLEAN.replace("\t", ";").replace(".", ","),
+        CLEAN.replace("NaN", ""),
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "Results of 2024\n\n" + CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("\n", "\t\n"),
+        "Label\t0\t1\t2\n" + CLEAN,
+        "A title\nt1,t2,t3, Class \n0.5,-1.25,3.0,a\n2.5,0.125,,b\n1.5,2.5,3.5,a\n",
+        ",label,0,1,2\n0,a,0.5,-1.25,3.0\n1,b,2.5,0.125,\n2,a,1.5,2.5,3.5\n",
+    ],
+)
+def test_tables(content, tmp_path):
+    assert read(tmp_path / "a.tsv", content) == ROWS
+
+
+@pytest.mark.parametrize("change", [str, str.upper, lambda text: text.replace("\n", "\r\n\r\n")])
+def test_ts(change, tmp_path):
+    content = change(TS) + "0.5,-1.25,3.0:a\n2.5, 0.125,?:b\n1.5,2.5,3.5,:a"
+    assert read(tmp_path / "a.ts", content) == ROWS
+
+
+@given(
+    st.integers(1, 3).flatmap(
+        lambda channels: st.lists(
+            st.lists(
+                st.tuples(*[st.floats(allow_nan=False, allow_infinity=False)] * channels),
+                min_size=1,
+            ),
+            min_size=1,
+        )
+    )
+)
+def test_any_ts_file_reads_back(tmp_path_factory, sequences):
+    path = tmp_path_factory.getbasetemp() / "any.ts"
+    lines = [
+        ":".join(",".join(map(repr, c)) for c in zip(*steps, strict=True)) for steps in sequences
+    ]
+    path.write_text(TS + "".join(f"{line}:a\n" for line in lines))
+    assert [list(map(tuple, e.parts[0].tolist())) for e in read_examples(path)] == sequences
+
+
+@given(
+    st.text('01.,;:\t\n "a?@e-', max_size=40), st.sampled_from([("any.ts", TS), ("any.tsv", "")])
+)
+def test_any_text_is_read_or_refused(tmp_path_factory, text, kind):
+    path = tmp_path_factory.getbasetemp() / kind[0]
+    path.write_text(kind[1] + text)
+    try:
+        examples = list(read_examples(path))
+    except SpirulaError as error:
+        examples, message = [], str(error)
+        assert kind[0] in message
+    assert all(e.label and e.parts[0].size and np.isfinite(e.parts[0]).all() for e in examples)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", "", "a.tsv is empty"),
+        ("a.tsv", "1\t2.5\t3\n\n2\t4\n", "Line 3 of .*a.tsv is ragged"),
+        ("a.tsv", "1\t2.5\t3\n2\t4\t5\t6\n", "Line 2 of .*a.tsv is ragged"),
+        ("a.tsv", "1\t2.5\t3\n2\tx\t5\n", "Line 2 .* 'x'"),
+        ("a.tsv", "1\t2.5\t3\t1\n2\t4\t\t5\n", "Line 2 .* step 1"),
+        ("a.tsv", "1\t2,500\t3\n", "ambiguous"),
+        ("a.csv", "t1,t2,t3\n1.5,2,3\n", "no label"),
+        ("a.ts", "", "a.ts is empty"),
+        ("a.ts", TS, "a.ts is empty"),
+        ("a.ts", TS + "1,2:3:a", "Line 5 .* is ragged"),
+        ("a.ts", TS + "1,2:c", "Line 5 .* 'c'"),
+        ("a.ts", "@equalLength true\n" + TS + "1,2:a\n1:b", "Line 7 .* is ragged"),
+        ("a.ts", "@timeStamps true\n" + TS, "time stamps"),
+        ("a.npz", "", "a.npz is empty"),
+        ("a.doc", "", "not a .ts"),
+    ],
+)
+def test_faults_are_named(name, content, message, tmp_path):
+    with pytest.raises(SpirulaError, match=message):
+        read(tmp_path / name, content)
+
+
+def test_numeric_labels_have_one_spelling(tmp_path):
+    rows = read(tmp_path / "a.txt", "  1.0000000e+00  2.5  3.5\n  1  2.5  3.5\n -1.0  2.5  3.5\n")
+    assert [label for label, _ in rows] == ["1", "1", "-1"]
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_npz(save, order, tmp_path):
+    x = np.array([[*values, np.nan][:3] for _, values in ROWS], order=order)
+    save(tmp_path / "a.npz", x=x, y=list("aba"))
+    save(tmp_path / "b.npz", x=np.nan_to_num(x)[..., None], y=[b"a", b"b", b"a"], lengths=[3, 2, 3])
+    assert read(tmp_path / "a.npz") == read(tmp_path / "b.npz") == ROWS
+
+
+def test_npz_objects_are_never_loaded(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((2, 3)), y=np.array([print, print]))
+    with pytest.raises(SpirulaError, match="Python objects"):
+        read(tmp_path / "a.npz")
+
+
+def test_audio_in_a_folder_or_a_zip(tmp_path):
+    with zipfile.ZipFile(tmp_path / "sounds.zip", "w") as archive:
+        for index, (label, subtype) in enumerate(
+            [("no", "PCM_16"), ("yes", "PCM_24"), ("yes", "FLOAT")]
+        ):
+            (path := tmp_path / "sounds" / label / f"{index}.WAV").parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            soundfile.write(path, [0.25] * (index + 1), 8000, subtype)
+            archive.write(path, path.relative_to(tmp_path))
+            archive.writestr(f"__MACOSX/sounds/{label}/._{index}.WAV", "")
+    expected = [("no", [0.25]), ("yes", [0.25] * 2), ("yes", [0.25] * 3)]
+    assert read(tmp_path / "sounds") == read(tmp_path / "sounds.zip") == expected
+
+
+def test_data_larger_than_memory_is_refused_with_its_size(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("x.npy", "w") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (2**22, 2**20)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(SpirulaError, match=r"16,384\.0 GiB"):
+        hold(read_examples(tmp_path / "a.npz", held=True))

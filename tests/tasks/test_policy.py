@@ -1,0 +1,214 @@
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import assert_near, printed_json, spirula, trained
+
+from spirula import Agent, SpirulaError, load, save
+from spirula.environments import Bandit, Dice, Gym, TabularMDP, make_environment, play
+from spirula.tasks import FitPolicy, evaluate_policy, fit_policy
+from spirula.tasks.agent import Actor
+from spirula.tasks.policy_fit import PolicyTask
+from spirula.tasks.rollouts import advantages, roll_out
+
+SMALL = "--stack linear(8)tc(8)mlp(8) --quiet"
+
+
+class Toy(gymnasium.Env):
+    """Any spaces, with a reward of 1 a step, that ends by chance."""
+
+    def __init__(self, seen, acted, reward=1.0):
+        self.observation_space, self.action_space, self.reward = seen, acted, reward
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return (
+            self.observation_space.sample(),
+            self.reward,
+            self.np_random.random() < 0.2,
+            False,
+            {},
+        )
+
+
+TOYS = {
+    "Parts": (
+        spaces.Dict(a=spaces.Discrete(3, start=1), b=spaces.Box(0, 9, (2,))),
+        spaces.Discrete(3, start=-1),
+    ),
+    "Pixels": (spaces.Box(0, 255, (9, 12, 3), np.uint8), spaces.Box(2, 3, (2, 2))),
+    "Words": (spaces.Sequence(spaces.Discrete(2)), spaces.Discrete(2)),
+    "Buttons": (spaces.Discrete(2), spaces.MultiBinary(2)),
+    "Broken": (spaces.Discrete(2), spaces.Discrete(2), np.nan),
+}
+for name, given in TOYS.items():
+    gymnasium.register(f"{name}-v0", lambda given=given: Toy(*given), max_episode_steps=6)
+gymnasium.register("Absent-v0", "no_such_module:Environment")
+
+
+def dice(rows, seed=0):
+    return Dice(np.random.default_rng(seed), rows, slice(None))
+
+
+def untrained(name, temporal="rtf", **sizes):
+    stack = "linear(8) tc(4) attention(4, 4)"
+    options = FitPolicy(
+        name, out=Path(), stack=stack, temporal=temporal, trials=8, **sizes
+    ).with_preset()
+    task = PolicyTask(make_environment(name, **sizes), options)
+    trained(task.model).actor.network[-1].weight.data.normal_()
+    return task
+
+
+@pytest.mark.parametrize("temporal", ["tc", "rtf"])
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("bandit", {}), ("mdp", {"episodes": 3}), ("Parts-v0", {"episodes": 2}), ("Pixels-v0", {})],
+)
+def test_an_update_recomputes_the_rollouts_log_probabilities(name, sizes, temporal):
+    task = untrained(name, temporal, **sizes)
+    policy, rollout = (
+        task.model,
+        roll_out(task.model, task.environment, dice(8), dice(8, 1), task.informed),
+    )
+    outputs = policy.actor(policy.embed(rollout.tokens[:, :-1]))
+    assert_near(policy.likelihood(outputs, rollout.actions)[0], rollout.log_probabilities, 1e-4)
+    assert rollout.log_probabilities.std() > 0.1
+
+
+def test_the_actor_never_sees_the_hidden_task():
+    task = untrained("bandit")
+    informed, blind = (
+        roll_out(task.model, Bandit(), dice(8), dice(8, 1), told) for told in (True, False)
+    )
+    assert torch.equal(informed.tokens, blind.tokens)
+
+
+def test_steps_are_those_of_gymnasiums_same_step_auto_reset():
+    ours, actions = Gym("CartPole-v1", episodes=2), np.ones(3, np.int64)
+    mode = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+    theirs = gymnasium.make_vec("CartPole-v1", 3, "sync", mode)
+    first, is_first = ours.start(dice(3)), np.ones(3, bool)
+    assert (first == theirs.reset(seed=ours._seeds)[0]).all()
+    while is_first.any():
+        outcome, (seen, reward, terminated, truncated, _) = ours.step(actions), theirs.step(actions)
+        assert (outcome.ended == terminated | truncated)[is_first].all()
+        assert (outcome.reward == reward)[is_first].all()
+        # The next episode starts at once, and on the same task.
+        assert (outcome.observation == np.where(outcome.ended[:, None], first, seen))[
+            is_first
+        ].all()
+        is_first &= ~outcome.ended
+
+
+def test_only_a_truncated_trial_is_bootstrapped():
+    task = untrained("Parts-v0")
+    rollout = roll_out(task.model, task.environment, dice(40), dice(40, 1), False)
+    assert rollout.cut.any() and not rollout.cut[rollout.lengths < 6].any()  # noqa: PT018
+    gains = advantages(rollout, torch.full((40, 7), 10.0), 0.5, 1.0)
+    for gain, length, cut in zip(gains, rollout.lengths.tolist(), rollout.cut, strict=True):
+        expected = sum(0.5**t for t in range(length)) + 0.5**length * 10 * cut - 10
+        assert gain[0] == pytest.approx(float(expected))
+        assert not gain[length:].any()
+
+
+@pytest.mark.parametrize(
+    ("world", "expected", "slack"),
+    [
+        (Bandit(100, 5), {"random": 50.0, "thompson": 74.7, "ucb1": 78.0}, 1.0),
+        (TabularMDP(10), {"random": 100.0, "psrl": 138.0, "value_iteration": 207.6}, 6.0),
+    ],
+)
+def test_baselines_score_as_published(world, expected, slack):
+    for name, baseline in world.baselines().items():
+        played = play(world, dice(2000), lambda baseline=baseline: baseline(world, dice(2000, 1)))
+        assert played.rewards.sum(1).mean() == pytest.approx(expected[name], abs=slack)
+
+
+def test_it_learns_a_bandit(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert spirula(f"fit policy bandit --pulls 10 --arms 3 --steps 50 --out agent {SMALL}") == 0
+    result = printed_json(capsys, "eval agent bandit --trials 3000")
+    assert result["return"] - result["interval"] > result["baselines"]["thompson"]["return"]
+    assert spirula("eval agent bandit --trials 10 --pulls 20 --sample") == 0
+    assert "thompson" in capsys.readouterr().out
+    assert {path.name for path in tmp_path.glob("*.png")} == {
+        "agent-regret.png",
+        "agent-regret-2.png",
+    }
+    assert spirula("inspect agent") == 0
+    for line, message in [
+        ("eval agent mdp", "other observations or actions"),
+        ("eval agent bandit --plot agent.png", "already exists"),
+        ("run agent x --out y.csv", "spirula.Agent"),
+    ]:
+        assert spirula(line) == 1
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["Parts-v0", "Pixels-v0", "Pendulum-v1"])
+def test_an_agent_acts_as_the_batch_does(name, tmp_path):
+    save(untrained(name, episodes=2).model, tmp_path)
+    world, environment = Gym(name, 2, 12), gymnasium.make(name)
+    played = play(world, dice(1), lambda: Actor(load(tmp_path), 1, None))
+    agent = Agent(tmp_path, observation_space=environment.observation_space)
+    for _ in range(2):
+        observation = environment.reset(seed=world._seeds[0])[0]
+        for expected, ended in zip(played.rewards[0], played.ended[0], strict=True):
+            observation, reward, *_ = environment.step(agent.act(observation))
+            agent.observe(reward, ended)
+            assert reward == pytest.approx(expected, 1e-4)
+            if ended:
+                break
+        agent.reset()
+    with pytest.raises(SpirulaError, match="act"):
+        agent.observe(0.0)
+    agent.act(observation)
+    with pytest.raises(SpirulaError, match="observe"):
+        agent.act(observation)
+
+
+def test_an_image_encoder_of_ones_own_is_trained(tmp_path):
+    encoder = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 2, 9), torch.nn.BatchNorm2d(2), torch.nn.Flatten()
+    )
+    before, options = (
+        encoder[0].weight.clone(),
+        FitPolicy("Pixels-v0", out=tmp_path, steps=2, trials=8),
+    )
+    policy = fit_policy(options, encoder)
+    assert not torch.equal(policy.embedding[0].weight, before)
+    assert evaluate_policy(policy, "Pixels-v0", trials=4)["return"] >= 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("Nowhere-v0", "Name bandit, mdp or a Gymnasium id"),
+        ("Absent-v0", "not installed"),
+        ("Words-v0", "TransformObservation"),
+        ("Buttons-v0", "only Discrete and a Box"),
+        ("Broken-v0", "reward nan"),
+        ("mdp --arms 3", "arms does not apply to mdp"),
+        ("bandit --arms 1", "arms must be"),
+        ("bandit --pulls 1000000000", "GiB"),
+    ],
+)
+def test_bad_input(line, message, tmp_path, capsys):
+    assert spirula(f"fit policy {line} --out {tmp_path}/m") == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "m").exists()
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    assert spirula(f"fit policy CartPole-v1 --out {tmp_path}/m") == 1
+    assert '"gym" extra' in capsys.readouterr().err
