@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test bench gpu-check
 
 demo: .venv/.ready
 	$(BIN)/spirula demo
@@ -21,7 +21,14 @@ bench: .venv/.ready
 	$(BIN)/python benchmarks/few_shot_queries.py
 	$(BIN)/python benchmarks/stream_models.py
 
+# Uses the machine's own Python and packages, and installs nothing.
+gpu-check:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(if $(REFERENCE),--reference $(REFERENCE))
+
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	@# Torch's CUDA builds bring their own Triton. With a CPU build, the tests interpret this one.
+	test "$$(uname)" != Linux || $(BIN)/python -c "import triton" 2>/dev/null || \
+		$(BIN)/pip install -q triton==3.6.0
 	touch $@

@@ -81,7 +81,7 @@ def training_step(
     def call() -> object:
         y = layer(x)
         if not gradient:
-            gradient.append(torch.randn(y.shape, dtype=y.dtype))
+            gradient.append(torch.randn(y.shape, dtype=y.dtype, device=y.device))
         return torch.autograd.grad(y, inputs, gradient)
 
     return call

@@ -1,6 +1,11 @@
+import os
+
 import pytest
 import torch
 from hypothesis import Phase, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate]

@@ -4,8 +4,7 @@ import json
 
 import torch
 
-from spirula import RTF
-from spirula.cli import main
+from spirula import RTF, ops
 
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-9}
 
@@ -16,6 +15,25 @@ def assert_near(actual, expected, tolerance):
     assert actual.shape == expected.shape
     error, size = (actual.double() - expected.double()).norm(), expected.double().norm()
     assert error <= tolerance * size + 1e-12, f"error {error:.3g} against a norm of {size:.3g}"
+
+
+def against_the_reference(backend, op, tensors, *rest, tolerance):
+    """Outputs and gradients, with NaN in the same places. Returns the first output."""
+    results = []
+    for name in (backend, "reference"):
+        inputs = [tensor.clone().requires_grad_() for tensor in tensors]
+        with ops.backend(name):
+            outputs = op(*inputs, *rest)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        torch.manual_seed(1)
+        weights = [torch.randn(output.shape).to(output) for output in outputs]
+        results.append([*outputs, *torch.autograd.grad(outputs, inputs, weights)])
+    assert results[0][0].grad_fn.name() != results[1][0].grad_fn.name() or backend == "torch"
+    for actual, expected in zip(*results, strict=True):
+        assert actual.dtype == expected.dtype
+        assert torch.equal(actual.isnan(), expected.isnan())
+        assert_near(actual.nan_to_num(), expected.nan_to_num(), tolerance)
+    return results[0][0]
 
 
 def random_masks(batch, time, padded, resets):
@@ -46,6 +64,8 @@ def unstable_rtf(channels=5, order=4, trunc_len=80):
 
 def spirula(line):
     """Run a command, and return its exit status."""
+    from spirula.cli import main  # the GPU tests run where its libraries may be missing
+
     return main(line.split())
 
 

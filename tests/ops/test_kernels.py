@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import assert_near, random_masks
+from helpers import against_the_reference, assert_near, random_masks
 
 from spirula import SpirulaError, ops
 from spirula.layers.convolution import steps_since_rest
@@ -14,21 +14,8 @@ MASKS = pytest.mark.parametrize(("padded", "resets"), [(0, 0), (1, 0), (0, 1), (
 
 
 def compare(op, tensors, *rest, tolerance):
-    results = []
-    for name in ("auto", "reference"):
-        inputs = [tensor.clone().requires_grad_() for tensor in tensors]
-        with ops.backend(name):
-            outputs = op(*inputs, *rest)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        is_kernel = isinstance(outputs[0].grad_fn, torch.autograd.function.BackwardCFunction)
-        assert is_kernel == (name == "auto")
-        torch.manual_seed(1)
-        weights = [torch.randn(output.shape, dtype=output.dtype) for output in outputs]
-        results.append([*outputs, *torch.autograd.grad(outputs, inputs, weights)])
-    for actual, expected in zip(*results, strict=True):
-        assert actual.dtype == expected.dtype
-        assert torch.equal(actual.isnan(), expected.isnan())
-        assert_near(actual.nan_to_num(), expected.nan_to_num(), tolerance)
+    output = against_the_reference("auto", op, tensors, *rest, tolerance=tolerance)
+    assert isinstance(output.grad_fn, torch.autograd.function.BackwardCFunction)
 
 
 def tolerance_of(dtype):

@@ -79,18 +79,22 @@ class AttentionBlock(Layer):
     def _project(self, x: Tensor) -> Tensor:
         return ops.linear(ops.working(x), self.project.weight, self.project.bias)
 
-    def _read(self, x: Tensor, qkv: Tensor, seen: Tensor, lengths: Tensor | None) -> Tensor:
+    def _read(
+        self, x: Tensor, qkv: Tensor, seen: Tensor, lengths: Tensor | None, sees_all: bool = False
+    ) -> Tensor:
         """x is the last steps of qkv, and each sees the `seen` (batch, time) steps up to it."""
         if self.window is not None:
             seen = seen.clamp(max=self.window)
         ends = torch.arange(qkv.shape[1] - x.shape[1] + 1, qkv.shape[1] + 1, device=x.device)
-        read = ops.attend(qkv, ends - seen, self.heads, self.k_size)
+        read = ops.attend(qkv, ends - seen, self.heads, self.k_size, sees_all)
         return torch.cat([x, ops.clear_padding(ops.cast(read, x.dtype), lengths)], dim=2)
 
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
         x = ops.clear_padding(x, lengths)
         seen = ops.ages(x.new_zeros(x.shape[0], dtype=torch.int64), x.shape[1], None, reset)
-        return self._read(x, self._project(x), seen[:, 1:], lengths)
+        return self._read(
+            x, self._project(x), seen[:, 1:], lengths, reset is None and self.window is None
+        )
 
     def _init_state(self, batch_size: int) -> State:
         """Keys and values, the latest last, and how many of them are real."""

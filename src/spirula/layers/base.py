@@ -167,7 +167,7 @@ def checked_reset(reset: object, x: Tensor) -> Tensor | None:
     shape = x.shape[:-1] if x.is_floating_point() else x.shape
     if not isinstance(reset, Tensor) or reset.dtype != torch.bool or reset.shape != shape:
         raise SpirulaError(f"reset must be a boolean tensor of shape {tuple(shape)}.")
-    return reset.to(x.device)
+    return reset.to(x.device, non_blocking=not x.is_cpu)
 
 
 def checked_lengths(lengths: object, x: Tensor) -> Tensor | None:
@@ -180,4 +180,4 @@ def checked_lengths(lengths: object, x: Tensor) -> Tensor | None:
     # On an accelerator this check would stall the host.
     if given.is_cpu and ops.has_values(given) and ((given < 0) | (given > time)).any():
         raise SpirulaError(f"lengths must be from 0 to {time}, the input's length.")
-    return given.to(x.device, torch.int64).clamp(0, time)
+    return given.to(x.device, torch.int64, non_blocking=not x.is_cpu).clamp(0, time)

@@ -40,7 +40,8 @@ class RunningMean(Layer):
     ) -> tuple[Tensor, State]:
         check_state(state, (len(x), 1, self.channels), (len(x),))
         # A running sum is the filter 1 / (1 - 1/z).
-        b, a = (state[0].new_tensor(terms).expand(self.channels, -1) for terms in ([1, 0], [-1]))
+        a = state[0].new_full((self.channels, 1), -1)
+        b = torch.cat([-a, 0 * a], dim=1)
         sums, total = ops.recur(ops.widen(x), b, a, state[0], lengths, reset)
         counts = ops.ages(state[1], x.shape[1], lengths, reset)
         return ops.cast(sums / counts[:, 1:, None].clamp(min=1), x.dtype), (total, counts[:, -1])

@@ -197,7 +197,8 @@ class RTF(Layer):
     def _folded(self, a: Tensor, length: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or ops.wide_dtype(a.device)
         taps = ops.folded_kernel(a, self.numerator, self.direct, self.period, length, dtype)
-        if self.constraint == "none":
+        # Off the CPU this check would stall training, and the NaN reaches the loss anyway.
+        if self.constraint == "none" and (taps.is_cpu or not taps.requires_grad):
             _refuse(
                 taps[:, 0].isnan(),
                 "have no kernel: a weight is not finite, or a pole lies on the unit circle at one "

@@ -85,10 +85,8 @@ class Classifier(Composite):
         """(batch, labels), for whole sequences (batch, time, channels) or ids (batch, time)."""
         check_input(x, ("batch", "time"), None if self.tokens else self.inputs)
         lengths = checked_lengths(lengths, x)
-        if self.frame > 1:  # as in a stream, a last frame that is not full is not read
-            steps = x.shape[1] // self.frame
-            x = x[:, : steps * self.frame].reshape(len(x), steps, self.frame * self.inputs)
-            lengths = None if lengths is None else lengths // self.frame
+        if self.frame > 1:
+            x, lengths = _in_frames(x, lengths, self.frame)
         features = self._features(ops.clear_padding(x, lengths), lambda part, x: part(x, lengths))
         count = max(1, x.shape[1]) if lengths is None else lengths[:, None].clamp(min=1)
         pooled = features.sum(1) / count  # the last norm has cleared the padding
@@ -135,3 +133,17 @@ class Classifier(Composite):
     def _check_single(self) -> None:
         if self.pairs:
             raise SpirulaError("A classifier of pairs has no running answer. Call logits().")
+
+
+def _in_frames(x: Tensor, lengths: Tensor | None, frame: int) -> tuple[Tensor, Tensor | None]:
+    """The last sample is held to fill the last frame."""
+    (batch, time, channels), steps = x.shape, -(-x.shape[1] // frame)
+    if lengths is not None or time % frame:
+        ends = x.new_full((batch,), time, dtype=torch.int64) if lengths is None else lengths
+        places = (
+            torch.arange(steps * frame, device=x.device).minimum(ends[:, None] - 1).clamp(min=0)
+        )
+        x = x.gather(1, places[..., None].expand(-1, -1, channels))
+    return x.reshape(batch, steps, frame * channels), None if lengths is None else -(
+        -lengths // frame
+    )

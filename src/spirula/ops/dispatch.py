@@ -1,32 +1,55 @@
 """The one place that picks between an op's reference and its kernels."""
 
 import functools
+import importlib.util
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from enum import Enum
+from types import ModuleType
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from spirula.errors import check_choice
+from spirula.errors import SpirulaError, check_choice
+from spirula.ops.gpu.verified import is_verified
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+Backend = Literal["auto", "reference", "torch", "triton"]
+
 _PLAIN = (Tensor, nn.Parameter)
-_forced_reference = False
+_forced: Backend = "auto"
+
+
+class Route(Enum):
+    REFERENCE, NUMBA, TORCH, TRITON = range(4)
 
 
 @contextmanager
-def backend(name: str) -> Iterator[None]:
-    """Make every thread's ops take the "reference", or pick for themselves ("auto")."""
-    global _forced_reference
-    check_choice("backend", name, ("auto", "reference"))
-    before, _forced_reference = _forced_reference, name == "reference"
+def backend(name: Backend) -> Iterator[None]:
+    """Make every thread's ops take one kind of code, or pick for themselves ("auto").
+
+    "reference" is the plain definitions, and "torch" the fastest plain torch, which on CUDA is
+    cuFFT. "triton" takes a Triton kernel wherever there is one, and otherwise acts as "auto".
+    """
+    global _forced
+    check_choice("backend", name, get_args(Backend))
+    if name == "triton" and not importlib.util.find_spec("triton"):
+        raise SpirulaError("Triton is not installed. It comes with torch's CUDA builds for Linux.")
+    if name == "triton" and not (torch.cuda.is_available() or _is_interpreted()):
+        raise SpirulaError('The "triton" back end needs a CUDA GPU, and there is none here.')
+    before, _forced = _forced, name
     try:
         yield
     finally:
-        _forced_reference = before
+        _forced = before
+
+
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def is_transformed() -> bool:
@@ -41,19 +64,58 @@ def has_values(x: Tensor) -> bool:
     )
 
 
-def takes_kernels(arguments: Sequence[object]) -> bool:
-    """Kernels need plain CPU memory. Transforms and exports need to see torch's own ops."""
-    if _forced_reference or is_transformed() or torch.compiler.is_exporting():
-        return False
+def choose(op: str, arguments: Sequence[Any], has_triton: bool = False) -> Route:
+    """Kernels need plain memory. Transforms and exports need to see torch's own ops."""
+    if _forced == "reference" or is_transformed() or torch.compiler.is_exporting():
+        return Route.REFERENCE
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-        return False
+        return Route.REFERENCE
+    x, is_cpu = arguments[0], True
     for argument in arguments:
-        if isinstance(argument, Tensor) and not (argument.is_cpu and type(argument) in _PLAIN):
-            return False
-    return True
+        if isinstance(argument, Tensor):
+            if type(argument) not in _PLAIN:
+                return Route.REFERENCE
+            is_cpu = is_cpu and argument.is_cpu
+    if has_triton and _forced == "triton":
+        if not (x.is_cuda or (x.is_cpu and _is_interpreted())):
+            raise SpirulaError(f'The "triton" back end takes CUDA tensors, not ones on {x.device}.')
+        return Route.TRITON
+    if _forced == "torch":
+        return Route.TORCH
+    if is_cpu:
+        return Route.NUMBA
+    return (
+        Route.TRITON if has_triton and is_verified(op, x.device, x.dtype, x.shape) else Route.TORCH
+    )
+
+
+def on_triton(module: str, like: ModuleType) -> dict[str, Any]:
+    """The `forward` and `backward` of a file in `gpu/`, which is imported when they are called."""
+
+    def lazy(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(like, name))  # the compiler reads the arguments' types
+        def call(*arguments: Any) -> Any:
+            return getattr(importlib.import_module(f"spirula.ops.gpu.{module}"), name)(*arguments)
+
+        return call
+
+    return {"forward": lazy("forward"), "backward": lazy("backward")}
 
 
 def tuned(
+    reference: Function, forward: Callable[..., Any], backward: Callable[..., Any], **traits: Any
+) -> Function:
+    """An op that has CPU kernels, and is its reference elsewhere. `traits` are `joined`'s."""
+    kernels = joined("cpu", reference, forward, backward, **traits)
+
+    def op(*arguments: Any) -> Any:
+        return (kernels if choose("", arguments) is Route.NUMBA else reference)(*arguments)
+
+    return cast(Function, op)
+
+
+def joined(
+    family: str,
     reference: Function,
     forward: Callable[..., Any],
     backward: Callable[..., Sequence[Tensor]],
@@ -62,7 +124,7 @@ def tuned(
     outputs_like: Callable[..., Any],
     keeps: bool = False,
 ) -> Function:
-    """Join a reference and its CPU kernels into one op.
+    """Make a pair of kernels differentiable and compilable. Second derivatives use the reference.
 
     The first `differentiable` arguments have gradients. `backward` takes the outputs' gradients
     and then the arguments. `outputs_like` tells the compiler the shapes. A kernel that `keeps`
@@ -118,7 +180,7 @@ def tuned(
         )
 
     # The compiler needs registered ops. They cost tens of microseconds a call, so eager skips them.
-    name = f"spirula::{reference.__name__}"
+    name = f"spirula::{reference.__name__}_{family}"
     Eager.__name__ = reference.__name__
     compiled = torch.library.custom_op(name, forward, mutates_args=())
     compiled_backward = torch.library.custom_op(f"{name}_backward", unaliased, mutates_args=())
@@ -132,8 +194,6 @@ def tuned(
     apply: Callable[..., Any] = Eager.apply
 
     def op(*arguments: Any) -> Any:
-        if not takes_kernels(arguments):
-            return reference(*arguments)
         if torch.compiler.is_compiling():
             output = compiled(*arguments)
         else:

@@ -1,4 +1,8 @@
-"""The ops of rational filters. `reference.py` defines them; this file fits them to any input."""
+"""The ops of rational filters. `reference/` defines them; this file fits them to any input."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -6,19 +10,53 @@ from torch import Tensor
 
 from spirula.ops.cpu import convolution, denominator, recurrence
 from spirula.ops.cpu import folded_kernel as folding
-from spirula.ops.dispatch import takes_kernels, tuned
-from spirula.ops.precision import cast, widen, working
+from spirula.ops.cpu.runtime import expect
+from spirula.ops.dispatch import Route, choose, joined, on_triton, tuned
+from spirula.ops.portable import convolution as by_fft
+from spirula.ops.portable import filters as portable
+from spirula.ops.precision import cast, widen, working, working_dtype
 from spirula.ops.reference import filters as reference
 
 MONTEL_BOUND = 1 - 1e-4  # far enough from 1 to survive rounding to float32
 
-_stable_denominator = tuned(
+_MOST_STEPPED_UP, _MOST_RECURRED = 4096, 1024  # the orders that a Triton program's registers hold
+
+
+def _routes(
+    plain: Callable[..., Any], cpu: ModuleType, **traits: Any
+) -> dict[Route, Callable[..., Any]]:
+    """An op's reference, and its kernels in the files of one name under `cpu/` and `gpu/`."""
+    return {
+        Route.REFERENCE: plain,
+        Route.NUMBA: joined("cpu", plain, cpu.forward, cpu.backward, **traits),
+        Route.TRITON: joined(
+            "triton", plain, **on_triton(cpu.__name__.split(".")[-1], cpu), **traits
+        ),
+    }
+
+
+def _convolve_any_type(
+    x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> Tensor:
+    return cast(reference.convolve(working(x), taps, lengths, reset), x.dtype)
+
+
+_LIKE_X: dict[str, Any] = {"differentiable": 2, "outputs_like": lambda x, *_: x.new_empty(x.shape)}
+_CONVOLVE = _routes(_convolve_any_type, convolution, **_LIKE_X) | {
+    Route.TORCH: joined("torch", _convolve_any_type, by_fft.forward, by_fft.backward, **_LIKE_X)
+}
+_STABLE_DENOMINATOR = _routes(
     reference.stable_denominator,
-    denominator.forward,
-    denominator.backward,
+    denominator,
     differentiable=2,
     outputs_like=lambda raw, *_: raw.new_empty(raw.shape, dtype=torch.float64),
-)
+) | {Route.TORCH: portable.stable_denominator}
+_RECUR = _routes(
+    reference.recur,
+    recurrence,
+    differentiable=4,
+    outputs_like=lambda x, b, a, state, *_: (x.new_empty(x.shape), state.new_empty(state.shape)),
+) | {Route.TORCH: portable.recur}
 _folded_kernel = tuned(
     reference.folded_kernel,
     folding.forward,
@@ -26,25 +64,14 @@ _folded_kernel = tuned(
     differentiable=3,
     outputs_like=lambda a, b, *rest: b.new_empty((b.shape[0], rest[2]), dtype=rest[3]),
 )
-_convolve = tuned(
-    reference.convolve,
-    convolution.forward,
-    convolution.backward,
-    differentiable=2,
-    outputs_like=lambda x, *_: x.new_empty(x.shape),
-)
-_recur = tuned(
-    reference.recur,
-    recurrence.forward,
-    recurrence.backward,
-    differentiable=4,
-    outputs_like=lambda x, b, a, state, *_: (x.new_empty(x.shape), state.new_empty(state.shape)),
-)
 
 
 def stable_denominator(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
     """(count, order) with all poles inside the circle, from any raw values and budget logits."""
-    return _stable_denominator(working(raw), working(logits), ceiling)
+    given = working(raw), working(logits), ceiling
+    route = choose("stable_denominator", given, raw.shape[1] <= _MOST_STEPPED_UP)
+    a: Tensor = _STABLE_DENOMINATOR[route](*given)
+    return a
 
 
 def montel_denominator(raw: Tensor) -> Tensor:
@@ -55,7 +82,7 @@ def montel_denominator(raw: Tensor) -> Tensor:
 
 def is_stable(a: Tensor) -> Tensor:
     """(count,): whether each denominator's poles are all inside the unit circle."""
-    eager = takes_kernels([a]) and not torch.compiler.is_compiling()
+    eager = choose("is_stable", [a]) is Route.NUMBA and not torch.compiler.is_compiling()
     if eager:
         return torch.from_numpy(denominator.schur_cohn(working(a).numpy(force=True)))
     return reference.is_stable(a)
@@ -74,8 +101,19 @@ def convolve(
     """x (batch, time, channels) with taps (directions, channels, time), from rest."""
     if x.numel() == 0:
         return x * taps.sum().to(x.dtype)
-    signal = working(x)
-    return cast(_convolve(signal, cast(taps, signal.dtype), lengths, reset), x.dtype)
+    taps = cast(taps, working_dtype(x.dtype))
+    route = choose(
+        "convolve", (x, taps, lengths, reset), reset is None and x.dtype != torch.float64
+    )
+    if route is Route.TORCH and reset is not None:
+        route = Route.REFERENCE
+    if route is not Route.NUMBA:
+        expect(
+            taps=(taps, (min(len(taps), 2), x.shape[2], x.shape[1])), lengths=(lengths, x.shape[:1])
+        )
+    return cast(
+        _CONVOLVE[route](working(x) if route is Route.NUMBA else x, taps, lengths, reset), x.dtype
+    )
 
 
 def recur(
@@ -90,7 +128,8 @@ def recur(
     if x.numel() == 0:
         return x * b.sum().to(x.dtype), state
     b, a, state = map(widen, (b, a, state))
-    y, state = _recur(working(x), b, a, state, lengths, reset)
+    given = working(x), b, a, state, lengths, reset
+    y, state = _RECUR[choose("recur", given, a.shape[1] <= _MOST_RECURRED)](*given)
     return cast(y, x.dtype), state
 
 

@@ -43,6 +43,11 @@ class Node:
     constants: tuple[Constant, ...] = ()
     sizes: tuple[int, ...] = ()
 
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether its state grows with every step."""
+        return self.op == Op.ATTEND and not self.sizes[2]
+
 
 @dataclass
 class Graph:

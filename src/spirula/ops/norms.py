@@ -36,7 +36,7 @@ class _SumOverProcesses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return _SumOverProcesses.apply(*gradients)
+        return _SumOverProcesses.apply(*gradients)  # type: ignore[no-untyped-call]
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

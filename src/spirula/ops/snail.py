@@ -4,7 +4,8 @@ from torch import Tensor
 
 from spirula.ops.cpu import attention, dense
 from spirula.ops.cpu import short_convolution as short
-from spirula.ops.dispatch import tuned
+from spirula.ops.dispatch import Route, choose, tuned
+from spirula.ops.portable import attention as portable
 from spirula.ops.precision import cast, working
 from spirula.ops.reference import snail as reference
 
@@ -47,7 +48,13 @@ def dense_stack(
     return cast(op(signal, weights, biases, dilation, age), x.dtype)
 
 
-def attend(qkv: Tensor, first: Tensor, heads: int, key_size: int) -> Tensor:
-    """(batch, queries, values): what the last steps of qkv read, each from step `first` on."""
-    op = _attend if first.numel() else reference.attend
-    return cast(op(working(qkv), first, heads, key_size), qkv.dtype)
+def attend(qkv: Tensor, first: Tensor, heads: int, key_size: int, sees_all: bool = False) -> Tensor:
+    """(batch, queries, values): what the last steps of qkv read, each from step `first` on.
+
+    `sees_all` promises that every step is a query, and that `first` is all zeros.
+    """
+    given = working(qkv), first, heads, key_size
+    if not first.numel():
+        return cast(reference.attend(*given), qkv.dtype)
+    is_portable = choose("attend", given) is Route.TORCH
+    return cast(portable.attend(*given, sees_all) if is_portable else _attend(*given), qkv.dtype)

@@ -9,8 +9,7 @@ from spirula.errors import SpirulaError, check_count, require
 from spirula.files import atomic_path
 from spirula.layers import RTF, AttentionBlock
 from spirula.models.folder import Location, open_as
-from spirula.ops.graph import Graph
-from spirula.stream.lowering import lower
+from spirula.stream.lowering import whole_graphs
 from spirula.stream.stream import freeze
 
 _LONGEST_BLOCK, _LARGEST_FILE = 16384, 2**31 - 1
@@ -33,19 +32,15 @@ def export_onnx(
         raise SpirulaError(f"block must be at most {_LONGEST_BLOCK}, not {block}.")
     frozen = freeze(open_as(nn.Module, model))
     _check_exportable(frozen)
-    stages, graphs, table = lower(frozen), [], None
-    if stages and isinstance(first := stages[0], nn.Embedding) and first.max_norm is None:
-        stages, table = stages[1:], first.weight.double().numpy(force=True)
-    for stage in stages:
-        if not isinstance(stage, Graph):
-            raise SpirulaError(
-                f"Cannot export this model: its {type(stage).__name__} has no ONNX form here."
-            )
-        graphs.append(stage)
+    table, graphs, others = whole_graphs(frozen)
+    for module in others:
+        raise SpirulaError(
+            f"Cannot export this model: its {type(module).__name__} has no ONNX form here."
+        )
     if not graphs:
         raise SpirulaError("Cannot export this model: it has no layer.")
     with atomic_path(Path(out), overwrite) as temporary:
-        proto = to_onnx(graphs, block, table)
+        proto = to_onnx(graphs, block, None if table is None else table.double().numpy(force=True))
         facts = {
             name: getattr(frozen, name, None)
             for name in ("inputs", "targets", "labels", "sample_rate")

@@ -29,7 +29,7 @@ from spirula.models import (
     SignalModel,
 )
 from spirula.models.block import Residual
-from spirula.models.inputs import Scaling
+from spirula.models.inputs import Scaling, Tokens
 from spirula.models.snail import FilterBlock
 from spirula.ops import working_dtype
 from spirula.ops.graph import Graph, Node, Op
@@ -79,6 +79,20 @@ def lower(model: nn.Module, highest_order: float = math.inf) -> list[Graph | nn.
     if graph:
         _close(graph)
     return stages
+
+
+def whole_graphs(model: nn.Module) -> tuple[Tensor | None, list[Graph], list[nn.Module]]:
+    """The table of a first embedding, the graphs after it, and any modules that have no graph."""
+    stages, table = lower(model), None
+    first = stages[0] if stages else None
+    if (
+        isinstance(first, nn.Embedding)
+        and _is_plain(first, nn.Embedding, Tokens)
+        and not first.max_norm
+    ):
+        stages, table = stages[1:], first.weight.detach()
+    graphs = [stage for stage in stages if isinstance(stage, Graph)]
+    return table, graphs, [stage for stage in stages if isinstance(stage, nn.Module)]
 
 
 def filter_graph(b: Tensor, a: Tensor) -> Graph:

@@ -14,8 +14,9 @@ from spirula.models import SignalModel
 from spirula.ops.cpu.jit import Array
 from spirula.ops.cpu.program import Program
 from spirula.ops.graph import Graph
+from spirula.ops.portable.program import DeviceProgram
 from spirula.stream.filters import HIGHEST_ORDER, LongFilters
-from spirula.stream.lowering import lower
+from spirula.stream.lowering import lower, whole_graphs
 
 
 class Runner(Protocol):
@@ -35,7 +36,10 @@ class Runner(Protocol):
 def make_runner(model: Layer, batch_size: int) -> Runner:
     weight = next(model.parameters(), torch.empty(0))
     if not weight.is_cpu:
-        return _Chunks(model, batch_size)
+        table, graphs, others = whole_graphs(model)
+        if others or not graphs:
+            return _Chunks(model, batch_size)
+        return DeviceProgram(table, graphs, batch_size, weight.dtype, weight.device)
     dtype, runners = ops.working_dtype(weight.dtype), list[Any]()
     for stage in lower(model, HIGHEST_ORDER):
         if isinstance(stage, Graph):

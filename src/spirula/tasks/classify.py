@@ -105,8 +105,6 @@ def check_example(
             f"{where} is at {example.sample_rate} Hz, but {source} is at {model.sample_rate} Hz. "
             "Resample all to one rate."
         )
-    if shape[0] < model.frame:
-        raise SpirulaError(f"{where} has {shape[0]} samples, fewer than a frame of {model.frame}.")
     if needs_known and example.label is not None and example.label not in model.labels:
         raise SpirulaError(
             f"{where} has the label {example.label[:40]!r}, which the model was not trained on. "
@@ -152,9 +150,9 @@ def collate(model: Classifier, parts: Sequence[NDArray[Any]]) -> tuple[Tensor, T
     for row, part in zip(x, parts, strict=True):
         row[: len(part)] = part
     is_even = min(lengths) == max(lengths)
-    return torch.from_numpy(x).to(model.head.weight.device), None if is_even else torch.tensor(
-        lengths
-    )
+    return torch.from_numpy(x).to(
+        model.head.weight.device, non_blocking=True
+    ), None if is_even else torch.tensor(lengths)
 
 
 def _parts(batch: list[Example]) -> list[NDArray[Any]]:

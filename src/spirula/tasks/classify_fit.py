@@ -1,5 +1,6 @@
 """Fitting a `Classifier` to labelled sequences."""
 
+import dataclasses
 import math
 import os
 import re
@@ -29,8 +30,8 @@ from spirula.training import processes
 from spirula.training.optimizers import cosine, make_optimizer
 from spirula.training.runner import Step, check_options, seeded, train
 
-_FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 1000, 2000
-_FRAMES_A_SECOND, _AUDIO_GAIN = 500, 12.0
+_MANY, _MOST_HELD_OUT = 1000, 2000  # examples
+_FRAMES_A_SECOND, _FEWEST_FRAMES = 500, 256
 _BATCHES_SORTED = 4  # lengths are sorted within this many batches, to save on padding
 _SAMPLES_FOR_SCALING = 1 << 22
 _AS_GIVEN = "width", "blocks", "num_a", "norm", "prenorm", "dropout", "init", "constraint", "preset"
@@ -48,22 +49,18 @@ def fit_classifier(options: FitClassify) -> Classifier:
 
 class ClassifyTask:
     def __init__(self, training: list[Example], held_out: list[Example], options: Any) -> None:
-        self.training, self.held_out, self.options = training, held_out, options
         self.lengths = np.array([max(map(len, example.parts)) for example in training])
-        self.batch_size = min(
-            len(training), options.batch_size or (16 if len(training) < 5000 else 32)
-        )
+        options = _suited(options, training[0].sample_rate, self.lengths)
+        self.training, self.held_out, self.options = training, held_out, options
+        self.batch_size = min(len(training), options.batch_size)
         self.model = _build(training, self.lengths, self.batch_size, options)
         for example in training + held_out:
             check_example(self.model, example, training[0].where)
         places = {label: place for place, label in enumerate(self.model.labels)}
         self.answers = torch.tensor([places[str(example.label)] for example in training])
-        self.gain = (
-            _AUDIO_GAIN * bool(self.model.sample_rate) if options.gain is None else options.gain
-        )
         self.batches_an_epoch = len(training) // self.batch_size
         # Few examples need many passes, and many examples need few.
-        steps = 600 * (max(1, len(training) / 100) ** 0.45)
+        steps = max(min(2500, 25 * len(training)), 70 * len(training) ** 0.45)
         self.default_steps = math.ceil(
             options.epochs * self.batches_an_epoch if options.epochs else steps
         )
@@ -88,7 +85,8 @@ class ClassifyTask:
     def losses(self, step: Step) -> Iterator[Tensor]:
         epoch, place = divmod(step.number, self.batches_an_epoch)
         rows = self._batches(epoch)[place]
-        kept = 1 - self.options.crop * step.random.random()  # one share, so lengths stay equal
+        # A batch is cut by one share, so that lengths stay equal. A quarter of batches stay whole.
+        kept = 1 - self.options.crop * max(0, step.random.uniform(-1 / 3, 1))
         draws = processes.own_batch(step.random.random((len(rows), 2)))
         rows = processes.own_batch(rows)
         parts = [
@@ -98,7 +96,10 @@ class ClassifyTask:
         ]
         with products_in(self.options.precision, self.model):
             logits = self.model.logits(*collate(self.model, parts))
-        answers, smoothing = self.answers[rows].to(logits.device), self.options.smoothing
+        answers, smoothing = (
+            self.answers[rows].to(logits.device, non_blocking=True),
+            self.options.smoothing,
+        )
         losses = F.cross_entropy(
             logits.float(), answers, reduction="none", label_smoothing=smoothing
         )
@@ -109,17 +110,21 @@ class ClassifyTask:
         random, size = np.random.default_rng([self.options.seed, epoch, 1]), self.batch_size
         order = random.permutation(len(self.training))[: self.batches_an_epoch * size]
         pools = np.arange(len(order)) // (_BATCHES_SORTED * size)
-        if len(self.training) >= _FEWEST_TO_HOLD_OUT:  # or the same batches would keep recurring
+        if len(self.training) >= _MANY:  # or the same batches would keep recurring
             order = order[np.lexsort((self.lengths[order], pools))]
         return random.permutation(order.reshape(-1, size))
 
     def _vary(self, part: NDArray[Any], kept: float, place: float, loudness: float) -> NDArray[Any]:
-        length = max(self.model.frame, math.ceil(len(part) * kept))
+        length = math.ceil(len(part) * kept)
         # Frames stay aligned, as channels may be interleaved. Audio gains from any shift.
         unit = 1 if self.model.sample_rate else self.model.frame
         part = part[int(place * (len(part) - length + 1)) // unit * unit :][:length]
-        is_scaled = self.gain and not self.model.tokens
-        return part * np.float32(10 ** (self.gain * (2 * loudness - 1) / 20)) if is_scaled else part
+        is_scaled = self.options.gain and not self.model.tokens
+        return (
+            part * np.float32(10 ** (self.options.gain * (2 * loudness - 1) / 20))
+            if is_scaled
+            else part
+        )
 
     def validate(self) -> dict[str, float]:
         if not self.held_out:
@@ -153,7 +158,7 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
     if share is None and options.preset:
         return training, hold(read_benchmark(options.preset, data, "validation"))
     if share is None:
-        share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= _FEWEST_TO_HOLD_OUT)
+        share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= _MANY)
     spare = {label: min(count - 1, round(count * share)) for label, count in counts.items()}
     parts: tuple[list[Example], list[Example]] = [], []
     for row in np.random.default_rng(options.seed).permutation(len(training)):
@@ -162,13 +167,35 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
     return parts
 
 
+def _suited(options: FitClassify, rate: int | None, lengths: NDArray[np.int64]) -> Any:
+    """Fill in what is still unset. Few examples need a small model, short filters and wide crops."""
+    length, is_few = int(np.median(lengths)), len(lengths) < _MANY
+    frame = max(
+        1, rate // _FRAMES_A_SECOND if rate else 1 << (length // _FEWEST_FRAMES).bit_length() >> 1
+    )
+    frame = options.frame or (1 if options.causal else frame)  # a stream takes single samples
+    is_small = is_few and not rate
+    suited = {
+        "frame": frame,
+        "width": 32 if is_small else 64,
+        "state_size": 4 if is_small else int(np.clip(length // frame // 8, 4, 32)),
+        "init": "zeros" if is_small else "xavier",
+        "crop": 0.3 if rate else 0.6 * is_few,
+        "gain": 12.0 if rate else 0.0,
+        "batch_size": 16 if len(lengths) < 5 * _MANY else 32,
+    }
+    unset: dict[str, Any] = {
+        name: value for name, value in suited.items() if getattr(options, name) is None
+    }
+    return dataclasses.replace(options, **unset)
+
+
 def _build(
     training: list[Example], lengths: NDArray[np.int64], batch_size: int, options: Any
 ) -> Classifier:
     first, rate = training[0].parts[0], training[0].sample_rate
-    frame = options.frame or max(1, (rate or 0) // _FRAMES_A_SECOND)
-    steps = lengths // frame
-    order = options.state_size or int(np.clip(np.median(steps) // 8, 4, 32))
+    frame, order = options.frame, options.state_size
+    steps = -(-lengths // frame)
     period = 2 * scipy.fft.next_fast_len(max(order, int(np.quantile(steps, 0.9))) // 2 + 1, True)
     layers = options.width * options.blocks
     values = layers * (6 * batch_size * len(training[0].parts) * steps.max() + 8 * period)
@@ -188,7 +215,10 @@ def _build(
     if model.scaling is not None:
         some = training[:: 1 + int(lengths.sum()) * model.inputs // _SAMPLES_FOR_SCALING]
         alike = [e.parts[0] for e in some if e.parts[0].shape[1] == model.inputs]
-        frames = [x[: len(x) // frame * frame].reshape(-1, model.inputs * frame) for x in alike]
+        frames = [
+            np.pad(x, ((0, -len(x) % frame), (0, 0)), "edge").reshape(-1, model.inputs * frame)
+            for x in alike
+        ]
         model.scaling.fit(torch.from_numpy(np.concatenate(frames, dtype=np.float64)))
     return model
 

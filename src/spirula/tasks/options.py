@@ -191,7 +191,8 @@ class FitClassify(_Stack):
     preset: Benchmark | None = None
     """One of the RTF paper's settings. The data is then that benchmark's folder."""
     frame: int | None = None
-    """Samples that make one step. By default 1, or 2 ms of audio."""
+    """Samples that make one step. By default 1 if causal; otherwise 2 ms of audio, or the
+    power of two that leaves 256 to 511 steps."""
     num_a: int | None = None
     """Distinct denominators in a layer. By default, one for each channel."""
     norm: Literal["batch", "layer"] | None = None
@@ -220,7 +221,7 @@ class FitClassify(_Stack):
     def check(self) -> None:
         super().check()
         for name in ("crop", "smoothing", "warmup"):
-            check_chance(name, getattr(self, name))
+            check_chance(name, getattr(self, name) or 0)
         if isinstance(self.validation, int | float):
             check_between("validation", self.validation, 0, 0.5)
         check_count("frame", 1 if self.frame is None else self.frame)
@@ -276,10 +277,10 @@ class FitPolicy(Training):
     stack: str | None = None
     """The actor's blocks, such as "linear(32) tc(32) tc(32) attention(32, 32)"."""
     critic_stack: str | None = None
-    """The critic's. By default, the actor's at half the sizes."""
+    """The critic's. On Gymnasium, the default is the actor's at half the sizes."""
     temporal: Literal["tc", "rtf"] = "rtf"
     """What the stacks' tc() blocks are made of."""
-    state_size: int = 2
+    state_size: int | None = None
     """The order of their RTF filters."""
     window: int | None = None
     """How many steps attention sees. By default, the whole trial."""
@@ -293,7 +294,7 @@ class FitPolicy(Training):
     """Updates in a pass."""
     optimizer: Optimizer = "soap"
     """soap needs far fewer trials."""
-    learning_rate: float = 0.002
+    learning_rate: float | None = None
     """The highest rate, reached after the warm-up."""
     discount: float | None = None
     """By default 1 for bandit and mdp, and 0.99 for Gymnasium."""

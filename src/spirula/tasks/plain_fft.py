@@ -16,11 +16,12 @@ class PlainFFT(nn.Module):
         self.a = nn.Parameter(torch.zeros(filters, order))
         self.b = nn.Parameter(torch.zeros(filters, order))
         self.h0 = nn.Parameter(torch.randn(filters))
+        self.size = 2 * next_fast_len(length, real=True)
         self.period, self.bidirectional = length + length % 2, bidirectional
 
     def forward(self, x: Tensor) -> Tensor:
         _, time, channels = x.shape
-        size = 2 * next_fast_len(time, real=True)
+        size = self.size
         a, b = F.pad(self.a, (1, 0), value=1.0), F.pad(self.b, (1, 0))
         taps = irfft(rfft(b, self.period) / rfft(a, self.period) + self.h0[:, None])[:, :time]
         if self.bidirectional:

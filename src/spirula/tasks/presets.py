@@ -30,10 +30,10 @@ CLASSIFY: dict[str | None, Settings] = {
     name: {**_PAPER, **dict(zip(_COLUMNS, row, strict=True))} for name, row in _ROWS.items()
 }
 CLASSIFY["speech-commands"]["warmup"] = 0.005  # 1,000 steps of the 40 epochs
-CLASSIFY[None] = {
-    **{"width": 64, "blocks": 4, "norm": "batch", "prenorm": True, "init": "xavier"},
-    **{"dropout": 0.0, "crop": 0.3, "smoothing": 0.1, "optimizer": "soap", "warmup": 0.05},
-    **{"learning_rate": 0.01, "weight_decay": 0.05, "filter_weight_decay": 0.05},
+CLASSIFY[None] = {  # the rest depends on the data
+    **{"blocks": 4, "norm": "batch", "prenorm": True, "dropout": 0.0, "smoothing": 0.1},
+    **{"optimizer": "soap", "learning_rate": 0.01, "warmup": 0.05},
+    **{"weight_decay": 0.05, "filter_weight_decay": 0.05},
 }
 
 TEXT: dict[str | None, Settings] = {
@@ -49,9 +49,18 @@ TEXT: dict[str | None, Settings] = {
     },
 }
 
-_STACK = "linear(32) tc(32) tc(32) attention(32, 32)"
+_KNOWN_TASK = {"passes": 1, "discount": 1.0, "learning_rate": 0.004}
 POLICY: dict[str | None, Settings] = {
-    "bandit": {"stack": _STACK, "passes": 1, "discount": 1.0, "gae_lambda": 0.8, "entropy": 0.02},
-    "mdp": {"stack": _STACK, "passes": 1, "discount": 1.0, "gae_lambda": 0.5, "entropy": 0.02},
-    None: {"stack": _STACK, "passes": 4, "discount": 0.99, "gae_lambda": 0.95, "entropy": 0.01},
+    "bandit": {
+        **{"stack": "tc(32) mlp(64)", "critic_stack": "linear(16) tc(8) mlp(16)", **_KNOWN_TASK},
+        **{"state_size": 1, "gae_lambda": 0.5, "entropy": 0.05},
+    },
+    "mdp": {
+        **{"stack": "attention(16, 16) mlp(48)", "critic_stack": "linear(16) tc(8)", **_KNOWN_TASK},
+        **{"state_size": 2, "gae_lambda": 0.85, "entropy": 0.03},
+    },
+    None: {
+        **{"stack": "linear(32) tc(32) tc(32) attention(32, 32)", "state_size": 2, "passes": 4},
+        **{"discount": 0.99, "gae_lambda": 0.95, "entropy": 0.01, "learning_rate": 0.002},
+    },
 }

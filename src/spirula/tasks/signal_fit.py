@@ -93,7 +93,10 @@ class _SignalTask:
             self.split - self.window + 1, size=(self.options.batch_size, 1)
         )
         rows = processes.own_batch(starts) + np.arange(self.window)
-        x, y = (torch.from_numpy(part[rows]).to(shares.device) for part in self.scaled)
+        x, y = (
+            torch.from_numpy(part[rows]).to(shares.device, non_blocking=True)
+            for part in self.scaled
+        )
         error: Tensor = (self.model.networks[member](x) - y)[:, self.settling :]
         yield processes.mean(error.square()).add(1e-24).sqrt()  # the root's slope is infinite at 0
 

@@ -40,7 +40,7 @@ def token_losses(model: Any, ids: Ids, starts: Sequence[int]) -> Tensor:
     """(windows, context), with zeros past the end of the text."""
     places = np.asarray(starts)[:, None] + np.arange(model.context + 1)
     windows = np.where(places < len(ids), ids[places.clip(max=len(ids) - 1)].astype(np.int64), -100)
-    tokens = torch.from_numpy(windows).to(model.embed.weight.device)
+    tokens = torch.from_numpy(windows).to(model.embed.weight.device, non_blocking=True)
     logits = model(tokens[:, :-1].clamp(min=0)).float()
     losses = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
     return losses.view(len(places), -1)

@@ -129,8 +129,9 @@ def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
         processes.synchronize(model)
         try:
             optimizer.step()
-        except torch._C._LinAlgError:  # SOAP, on a gradient that is not finite
-            check_finite(math.nan)
+        except RuntimeError:  # SOAP cannot decompose a gradient that is not finite
+            check_finite(sum(w.grad.sum().item() for w in model.parameters() if w.grad is not None))
+            raise
         return loss.detach()
 
     def review(loss: float) -> None:

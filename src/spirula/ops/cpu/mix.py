@@ -141,8 +141,9 @@ def _workspace(weight: Array) -> list[Array]:
     return runtime.scratch(weight.dtype, (2 * _TILE, narrow), (_TILE, wide), panel_shape(weight))
 
 
-def _masks(dtype: np.dtype[np.generic], *masks: Tensor | None) -> list[Array]:
-    return [np.empty((0, 0), dtype) if mask is None else rows(mask) for mask in masks]
+def _masks(dtype: np.dtype[np.generic], *masks: Tensor | None) -> tuple[Array, Array]:
+    inner, outer = (np.empty((0, 0), dtype) if mask is None else rows(mask) for mask in masks)
+    return inner, outer
 
 
 def forward(
@@ -175,7 +176,7 @@ def backward(
         array(weight),
     )
     shares = [(torch.zeros(matrix.shape, dtype=x.dtype), torch.zeros_like(bias)) for _ in jobs]
-    masks, sums = _masks(matrix.dtype, inner, outer), [tuple(map(array, own)) for own in shares]
+    masks, sums = _masks(matrix.dtype, inner, outer), [(array(a), array(b)) for a, b in shares]
     given = (
         rows(dy),
         rows(hidden),

@@ -101,7 +101,7 @@ class Program:
             raise SpirulaError("This state is not of this model.")
         for node, part in zip(self._stateful, state[1:], strict=True):
             rest = self._rest(node, 0)
-            length = max(part.shape[1], ages.max(), 1) if _is_unbounded(node) else rest.shape[1]
+            length = max(part.shape[1], ages.max(), 1) if node.is_unbounded else rest.shape[1]
             if part.shape != (batch, length, *rest.shape[2:]) or part.dtype != rest.dtype:
                 raise SpirulaError("This state is not of this model, or of this kind of processor.")
         self.state = [_aligned_copy(ages.astype(np.int64)), *map(_aligned_copy, state[1:])]
@@ -151,7 +151,7 @@ class Program:
         code[-1, :4] = self.state[0].ctypes.data, self._slots_end, scores, pitch
         self._code, self._batch = code, len(self.state[0])
         self._work = aligned((scores + QUERIES * pitch,), self._dtype, zeroed=True)
-        unbounded = [part.shape[1] for node, part in states.items() if _is_unbounded(node)]
+        unbounded = [part.shape[1] for node, part in states.items() if node.is_unbounded]
         self._capacity, self._oldest = min(unbounded, default=0), int(self.state[0].max())
         self._prepare_steps()
 
@@ -172,7 +172,7 @@ class Program:
         if self._oldest + time > self._capacity:
             more = (0, 0), (0, max(self._capacity, self._oldest + time - self._capacity)), (0, 0)
             pairs = zip(self._stateful, self.state[1:], strict=True)
-            grown = [np.pad(part, more) if _is_unbounded(node) else part for node, part in pairs]
+            grown = [np.pad(part, more) if node.is_unbounded else part for node, part in pairs]
             self.state[1:] = grown
             self._link()
         self._oldest += time
@@ -211,10 +211,6 @@ class Program:
         if node.op == Op.NORM:
             constants[0] = np.append(constants[0], constants.pop())
         return [_aligned_copy(np.pad(part, (0, self._lanes)).astype(dtype)) for part in constants]
-
-
-def _is_unbounded(node: Node) -> bool:
-    return node.op == Op.ATTEND and not node.sizes[2]
 
 
 def _aligned_copy(values: Array) -> Array:

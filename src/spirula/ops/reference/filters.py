@@ -1,5 +1,7 @@
 """Rational filters. A denominator `a` (count, order) leaves out its leading 1."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,11 +25,22 @@ def shrink_into(raw: Tensor, budget: Tensor) -> Tensor:
 
 def stable_denominator(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
     """Reflection coefficients within a budget, stepped up to a polynomial."""
+    return denominator_by(_step_up, raw, logits, ceiling)
+
+
+def _step_up(reflections: Tensor) -> Tensor:
+    a = reflections[:, :0]
+    for k in reflections.split(1, dim=1):
+        a = torch.cat([a + k * a.flip(1), k], dim=1)
+    return a
+
+
+def denominator_by(
+    step_up: Callable[[Tensor], Tensor], raw: Tensor, logits: Tensor, ceiling: float
+) -> Tensor:
     share = (BUDGET_SLOPE * widen(logits) + BUDGET_SHIFT).clamp(min=BUDGET_FLOOR).sigmoid()
     angles = shrink_into(widen(raw), ceiling * share[:, None])
-    head, tail, a = angles[:, :REFLECTIONS], angles[:, REFLECTIONS:], angles[:, :0]
-    for k in head.tanh().split(1, dim=1):
-        a = torch.cat([a + k * a.flip(1), k], dim=1)
+    a, tail = step_up(angles[:, :REFLECTIONS].tanh()), angles[:, REFLECTIONS:]
     if tail.shape[1] == 0:
         return a
     # One more step, whose reflection is a polynomial that stays below 1 on the unit circle.

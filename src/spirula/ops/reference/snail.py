@@ -1,5 +1,7 @@
 """Convolutions of a few taps, and causal attention."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -53,14 +55,37 @@ def attend(qkv: Tensor, first: Tensor, heads: int, key_size: int) -> Tensor:
 
     `first` is (batch, queries), and never falls along a row.
     """
-    steps = torch.arange(qkv.shape[1], device=qkv.device)
+
+    def read(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        hidden = hidden_steps(qkv.shape[1], first)
+        return (q @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+    return attend_by(read, qkv, first, heads, key_size)
+
+
+def hidden_steps(time: int, first: Tensor) -> Tensor:
+    """(batch, 1, queries, time)."""
+    steps = torch.arange(time, device=first.device)
+    return ((steps > steps[time - first.shape[1] :, None]) | (steps < first[..., None]))[:, None]
+
+
+def attend_by(
+    read: Callable[[Tensor, Tensor, Tensor], Tensor],
+    qkv: Tensor,
+    first: Tensor,
+    heads: int,
+    key_size: int,
+) -> Tensor:
     start = qkv.shape[1] - first.shape[1]
     bad = ~qkv.isfinite().all(2)  # a zero weight would not hide these from other steps
     q, k, v = split_heads(qkv.masked_fill(bad[..., None], 0), heads, key_size)
-    hidden = (steps > steps[start:, None]) | (steps < first[..., None])
-    read = (q[:, :, start:] @ k.mT).masked_fill(hidden[:, None], -torch.inf).softmax(-1) @ v
     spoiled = last_true(bad)[:, start:] >= first
-    return read.transpose(1, 2).flatten(2).masked_fill(spoiled[..., None], torch.nan)
+    return (
+        read(q[:, :, start:], k, v)
+        .transpose(1, 2)
+        .flatten(2)
+        .masked_fill(spoiled[..., None], torch.nan)
+    )
 
 
 def attend_apart(past: Tensor, qkv: Tensor, first: Tensor, heads: int, key_size: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""Triton kernels. Only `dispatch.py` imports them, on first use."""

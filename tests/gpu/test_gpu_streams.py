@@ -1,0 +1,39 @@
+"""Streams on other devices. On a GPU, "triton" replays their steps as a CUDA graph."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_near
+from test_gpu_ops import DEVICE, HAS_GPU
+from test_law import MODELS, inputs_for
+
+from spirula import Stream, backend
+from spirula.ops.portable.program import DeviceProgram
+from spirula.stream import stream as module
+from spirula.stream.lowering import whole_graphs
+
+
+@pytest.mark.parametrize("forced", ["torch", "triton"][: 1 + HAS_GPU])
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"unstable"}))
+def test_a_stream_is_forward(name, forced, monkeypatch):
+    if not HAS_GPU:
+
+        def on_the_cpu(model, batch):
+            return DeviceProgram(
+                *whole_graphs(model)[:2], batch, torch.float32, torch.device("cpu")
+            )
+
+        monkeypatch.setattr(module, "make_runner", on_the_cpu)
+    model = MODELS[name]()
+    x, reset = inputs_for(model, 3, 150), torch.zeros(3, 150).bool()
+    reset[1, 30] = True
+    expected, x = model(x, reset=reset), x.to(DEVICE)
+    with backend(forced):
+        stream = Stream(model.to(DEVICE), 3)
+        outputs = [stream.chunk(x[:, :29]), stream.chunk(x[:, :0]), stream.step(x[:, 29])[:, None]]
+        stream.reset([1])
+        outputs += [stream.step(x[:, t])[:, None] for t in range(30, 70)]
+        assert (stream._runner._recorded is not None) == (forced == "triton")
+        stream.select(np.array([2, 0, 1]))
+        outputs.append(stream.chunk(x[[2, 0, 1], 70:])[[1, 2, 0]])
+    assert_near(torch.cat(outputs, dim=1).cpu(), expected, 1e-4)
