@@ -11,10 +11,12 @@ class SpirulaError(ValueError):
     """Bad input. The message names the cause, and the command line prints nothing else."""
 
 
-def check_count(name: str, value: object, minimum: int = 1) -> int:
-    """Return `value` as an int, if it is a whole number of at least `minimum`."""
+def check_count(name: str, value: object, minimum: int = 1, *, most: float = 2**62) -> int:
+    """Return `value` as an int, if it is a whole number from `minimum` to `most`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise SpirulaError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if int(value) > most:
+        raise SpirulaError(f"{name} must be at most {int(most):,}, not {int(value):,}.")
     return int(value)
 
 

@@ -83,3 +83,11 @@ def test_matlab_7_3_says_how_to_save_again(tmp_path):
     path.write_bytes(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM" + bytes(400))
     with pytest.raises(SpirulaError, match="'-v7'"):
         read_record(path, ["u"])
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_long_arrays_in_blocks(save, order):
+    values = np.asarray(np.arange(450_000.0).reshape(-1, 3), order=order)
+    path = save(tall=values, wide=values.T, row=values[None, :, 0])
+    expected = np.concatenate([values, values, values[:, :1]], axis=1)[70_000:140_001]
+    assert (read_record(path, ["tall", "wide", "row"], slice(70_000, 140_001)) == expected).all()

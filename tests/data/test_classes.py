@@ -117,7 +117,12 @@ def test_bad_split_lists(tmp_path, text, message):
         ({"a/1.png": 1, "a/2.HEIC": b"x"}, {}, r"2\.HEIC.* is in a format that is not read"),
         ({"a/1.png": b"x"}, {}, r"1\.png.* is damaged"),
         ({"a/1.png": b"x"}, {"fewest": 2}, "'a' in .* has 1 example, but needs at least 2"),
-        ({"a/1.png": b"x"}, {"size": 2**16, "channels": 3}, r"12\.0 GiB .* limit of 4 GiB"),
+        ({"a/1.png": b"x"}, {"size": 2**16}, "at most 2,048"),
+        (
+            {f"a/{n}.png": b"x" for n in range(512)},
+            {"size": 2048, "channels": 3},
+            r"6\.0 GiB .* 4 GiB",
+        ),
         ({"more.zip": b"x"}, {}, r"more\.zip is damaged|holds another zip, more\.zip"),
     ],
 )

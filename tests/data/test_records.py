@@ -27,11 +27,11 @@ def test_refused_slices(tmp_path, rows):
 
 def test_refused_paths(tmp_path):
     (tmp_path / "empty.wav").touch()
-    (tmp_path / "book.xlsx").write_text("u\n1\n")
+    (tmp_path / "book.ods").write_text("u\n1\n")
     for name, message in [
         ("absent.csv", "does not exist"),
         ("empty.wav", "is empty"),
-        ("book.xlsx", "must end in"),
+        ("book.ods", "must end in"),
         (".", "is a folder"),
     ]:
         with pytest.raises(SpirulaError, match=message):

@@ -20,6 +20,7 @@ from spirula import (
     save,
 )
 from spirula.models.blueprint import build
+from spirula.models.folder import _name_of
 
 MODELS = {
     "layer": lambda: trained(RTF(5, 3, 9, num_a=1, bidirectional=True, ceiling=9)).double(),
@@ -127,3 +128,24 @@ def test_a_model_that_could_not_be_loaded_replaces_nothing(tmp_path):
 def test_only_listed_classes_and_arguments_are_built(blueprint):
     with pytest.raises(SpirulaError, match=r"no module type|takes no device"):
         build(blueprint)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("RTF", {"d_model": 2, "state_size": 1, "trunc_len": 10**12}),
+        ("RTF", {"d_model": 10**15, "state_size": 1, "trunc_len": 4}),
+        ("SignalModel", {"in_channels": 1, "out_channels": 1, "blocks": 999, "members": 999}),
+        ("Classifier", {"inputs": 1, "labels": "ab", "blocks": 10**9}),
+        ("LanguageModel", {"vocabulary": 10**30}),
+        ("SNAIL", {"in_channels": 1, "out_channels": 1, "seq_len": 9, "stack": "tc(1)" * 10**5}),
+    ],
+)
+def test_absurd_sizes_are_refused_even_under_the_right_hash(kind, arguments, tmp_path):
+    save(RTF(2, 1, 4), tmp_path)
+    blueprint, weights = {"type": kind, "arguments": arguments}, next(tmp_path.glob("weights*"))
+    weights.rename(tmp_path / (name := _name_of(blueprint, weights.read_bytes())))
+    config = {"format_version": 1, "weights": name, "model": blueprint}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SpirulaError, match="cannot be loaded"):
+        load(tmp_path)

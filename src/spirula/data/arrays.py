@@ -1,67 +1,79 @@
-"""MATLAB and NumPy files of named arrays. The chosen arrays are loaded whole."""
+"""MATLAB and NumPy files of named arrays. MATLAB's chosen arrays are loaded whole."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from spirula.data.npz import Npz, open_npz
 from spirula.data.selection import Block, Rows, check_finite, find_column
 from spirula.errors import SpirulaError
 
-
-def read_arrays(path: Path, columns: Sequence[str], rows: Rows, max_bytes: int) -> Block:
-    """Return the named arrays side by side, as (time, channels)."""
-    load = _load_matlab if path.suffix.lower() == ".mat" else _load_numpy
-    with path.open("rb") as file:
-        try:
-            loaded = load(path, file, columns, max_bytes)
-        except SpirulaError:
-            raise
-        except Exception as error:  # on a damaged file, both libraries raise almost any type
-            raise SpirulaError(f"{path} is damaged or is not a {path.suffix} file.") from error
-    series = [(name, _time_first(path, name, value)) for name, value in loaded]
-    if len({len(array) for _, array in series}) > 1:
-        lengths = ", ".join(f"{name!r} has {len(array)} rows" for name, array in series)
-        raise SpirulaError(f"The arrays in {path} differ in length: {lengths}.")
-    rows.check_length(path, len(series[0][1]))
-    parts = [(name, array[rows.within(0)]) for name, array in series]
-    for name, part in parts:
-        check_finite(path, repr(name), part, rows.start)
-    return np.concatenate([part for _, part in parts], axis=1, dtype=np.float64)
+_BLOCK_ROWS = 1 << 16
 
 
-def _load_matlab(
-    path: Path, file: Any, columns: Sequence[str], max_bytes: int
-) -> list[tuple[str, Any]]:
+class _Series(NamedTuple):
+    name: str
+    length: int
+    blocks: Iterator[Block]
+
+
+def read_arrays(path: Path, columns: Sequence[str], rows: Rows, max_bytes: int) -> Iterator[Block]:
+    """Yield the named arrays side by side, as (time, channels)."""
+    with ExitStack() as stack:
+        if path.suffix.lower() == ".mat":
+            series = [_held(path, *pair) for pair in _load_matlab(path, columns, max_bytes)]
+        else:
+            arrays = stack.enter_context(open_npz(path))
+            sizes = {name: arrays.size(name) for name in arrays.names}
+            series = [_streamed(arrays, name) for name in _choose(path, sizes, columns, max_bytes)]
+        if len({one.length for one in series}) > 1:
+            lengths = ", ".join(f"{one.name!r} has {one.length} rows" for one in series)
+            raise SpirulaError(f"The arrays in {path} differ in length: {lengths}.")
+        rows.check_length(path, series[0].length)
+        starts = range(0, rows.stop or series[0].length, _BLOCK_ROWS)
+        for first, *blocks in zip(starts, *(one.blocks for one in series), strict=False):
+            parts = [block[rows.within(first)] for block in blocks]
+            for one, part in zip(series, parts, strict=True):
+                check_finite(path, repr(one.name), part, max(first, rows.start))
+            yield np.concatenate(parts, axis=1, dtype=np.float64)
+
+
+def _held(path: Path, name: str, value: object) -> _Series:
+    array = _time_first(path, name, value)
+    starts = range(0, len(array), _BLOCK_ROWS)
+    return _Series(name, len(array), (array[first : first + _BLOCK_ROWS] for first in starts))
+
+
+def _streamed(arrays: Npz, name: str) -> _Series:
+    stored, dtype = arrays.layout(name)
+    shape = _time_first(arrays.path, name, np.broadcast_to(np.zeros((), dtype), stored)).shape
+    if next(size for size in stored if size > 1) != shape[0]:  # each channel lies apart
+        return _held(arrays.path, name, arrays.whole(name))
+    return _Series(name, shape[0], arrays.blocks(name, shape, _BLOCK_ROWS))
+
+
+def _load_matlab(path: Path, columns: Sequence[str], max_bytes: int) -> list[tuple[str, Any]]:
     from scipy.io import matlab
 
-    if matlab.matfile_version(file)[0] == 2:
-        raise SpirulaError(f"{path} is a MATLAB v7.3 file; save it again with save(name, '-v7').")
-    sizes = {name: 8 * math.prod(shape) for name, shape, _ in matlab.whosmat(file)}
-    names = _choose(path, sizes, columns, max_bytes)
-    arrays = matlab.loadmat(file, variable_names=names)
-    return [(name, arrays[name]) for name in names]
-
-
-def _load_numpy(
-    path: Path, file: BinaryIO, columns: Sequence[str], max_bytes: int
-) -> list[tuple[str, Any]]:
-    with np.load(file, allow_pickle=False) as arrays:
-        sizes = {
-            member.filename.removesuffix(".npy"): member.file_size
-            for member in arrays.zip.infolist()
-        }
-        loaded = []
-        for name in _choose(path, sizes, columns, max_bytes):
-            try:
-                loaded.append((name, arrays[name]))
-            except ValueError as error:
+    file: Any
+    with path.open("rb") as file:
+        try:
+            if matlab.matfile_version(file)[0] == 2:
                 raise SpirulaError(
-                    f"{name!r} in {path} is damaged or holds Python objects, which are never read."
-                ) from error
-        return loaded
+                    f"{path} is a MATLAB v7.3 file; save it again with save(name, '-v7')."
+                )
+            sizes = {name: 8 * math.prod(shape) for name, shape, _ in matlab.whosmat(file)}
+            names = _choose(path, sizes, columns, max_bytes)
+            arrays = matlab.loadmat(file, variable_names=names)
+            return [(name, arrays[name]) for name in names]
+        except SpirulaError:
+            raise
+        except Exception as error:  # on a damaged file, SciPy raises almost any type
+            raise SpirulaError(f"{path} is damaged or is not a .mat file.") from error
 
 
 def _choose(

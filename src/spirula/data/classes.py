@@ -1,5 +1,6 @@
 """Labelled examples and unlabelled queries: images in folders and zips, or vectors in an .npz."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spirula.data.images import SUFFIXES, check_shape, is_grey, prepare_image
+from spirula.data.npz import open_npz
 from spirula.data.tree import File, Parts, name_folders, open_tree, split_path
 from spirula.errors import SpirulaError, check_count
 from spirula.files import system_errors
@@ -201,20 +203,10 @@ def _read_vectors(path: Path) -> NDArray[np.float32]:
 
 
 def _read_array(path: Path, name: str) -> NDArray[Any]:
-    with system_errors("read", path), path.open("rb") as file:
-        try:
-            with np.load(file, allow_pickle=False) as arrays:
-                if name not in arrays:
-                    raise SpirulaError(f"{path} has no array {name!r}, only {arrays.files}.")
-                size = arrays.zip.getinfo(f"{name}.npy").file_size
-                _check_memory(path, size, "save fewer examples")
-                return np.asarray(arrays[name])
-        except SpirulaError:
-            raise
-        except Exception as error:  # on a damaged file, NumPy raises almost any type
-            raise SpirulaError(
-                f"{name!r} in {path} is damaged or holds Python objects, which are never read."
-            ) from error
+    with open_npz(path) as arrays:
+        shape, dtype = arrays.layout(name)
+        _check_memory(path, math.prod(shape) * dtype.itemsize, "save fewer examples")
+        return arrays.whole(name)
 
 
 def _check_memory(path: Path, size: int, advice: str) -> None:

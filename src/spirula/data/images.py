@@ -18,7 +18,7 @@ READ |= {".pbm", ".pgm", ".ppm", ".pnm"}
 REFUSED = {".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".tga", ".ico", ".exr"}
 REFUSED |= {".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
 SUFFIXES = READ | REFUSED  # the refused are listed too, so that none goes missing unseen
-MAX_PIXELS = 80_000_000
+MAX_PIXELS, MAX_SIZE = 80_000_000, 2048
 
 
 def prepare_image(image: Image.Image | File, *, size: int, channels: int) -> NDArray[np.uint8]:
@@ -40,7 +40,7 @@ def is_grey(file: File) -> bool:
 
 
 def check_shape(size: int, channels: int) -> None:
-    check_count("size", size)
+    check_count("size", size, most=MAX_SIZE)
     if check_count("channels", channels) not in (1, 3):
         raise SpirulaError(f"channels must be 1 or 3, not {channels}.")
 

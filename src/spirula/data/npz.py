@@ -15,7 +15,7 @@ from spirula.data.memory import check_memory
 from spirula.errors import SpirulaError
 from spirula.files import system_errors
 
-_BLOCK_BYTES = 1 << 22
+_BLOCK_VALUES = 1 << 19
 
 
 class Npz:
@@ -27,6 +27,10 @@ class Npz:
         with self._open(name) as (_, shape, _, dtype):
             return shape, dtype
 
+    def size(self, name: str) -> int:
+        """Its bytes, unpacked."""
+        return self._archive.infolist()[self.names.index(name)].file_size
+
     def whole(self, name: str) -> NDArray[Any]:
         with self._open(name) as (file, shape, is_fortran, dtype):
             size = math.prod(shape) * dtype.itemsize
@@ -34,15 +38,23 @@ class Npz:
             flat = np.frombuffer(bytearray(file.read(size)), dtype)
             return flat.reshape(shape, order="F" if is_fortran else "C")
 
-    def rows(self, name: str) -> Iterator[NDArray[Any]]:
-        with self._open(name) as (file, shape, is_fortran, dtype):
+    def blocks(self, name: str, shape: tuple[int, ...], count: int) -> Iterator[NDArray[Any]]:
+        """The array in `shape`, which may add or drop axes of size 1, `count` rows at a time."""
+        with self._open(name) as (file, _, is_fortran, dtype):
             size = math.prod(shape[1:]) * dtype.itemsize
-            if is_fortran or not 0 < size <= 64 * _BLOCK_BYTES:
-                yield from self.whole(name)
-                return
-            for first in range(0, shape[0], step := 1 + _BLOCK_BYTES // size):
-                count = min(step, shape[0] - first)
-                yield from np.frombuffer(file.read(count * size), dtype).reshape(count, *shape[1:])
+            check_memory(f"A row of {name!r} in {self.path}", size, "save shorter rows")
+            whole = self.whole(name).reshape(shape) if is_fortran or not size else None
+            for first in range(0, shape[0], count):
+                if whole is None:
+                    rows = min(count, shape[0] - first)
+                    yield np.frombuffer(file.read(rows * size), dtype).reshape(rows, *shape[1:])
+                else:
+                    yield whole[first : first + count]
+
+    def rows(self, name: str) -> Iterator[NDArray[Any]]:
+        shape = self.layout(name)[0]
+        for block in self.blocks(name, shape, 1 + _BLOCK_VALUES // max(1, math.prod(shape[1:]))):
+            yield from block
 
     @contextmanager
     def _open(self, name: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:

@@ -15,7 +15,7 @@ from spirula.data.selection import Block, Rows
 from spirula.errors import SpirulaError, check_count
 from spirula.files import atomic_path, system_errors
 
-TABLES = (".csv", ".tsv", ".txt")
+TABLES = (".csv", ".tsv", ".txt", ".xlsx")
 ARRAYS = (".mat", ".npz")
 AUDIO = (".wav", ".flac")
 MAX_BYTES = 2**30  # of whatever is held in memory whole
@@ -116,7 +116,7 @@ def _read(path: Path, columns: Sequence[str] | None, rows: Rows) -> Iterator[Blo
         elif path.suffix.lower() in ARRAYS:
             from spirula.data.arrays import read_arrays
 
-            yield read_arrays(path, columns, rows, MAX_BYTES)
+            yield from read_arrays(path, columns, rows, MAX_BYTES)
         else:
             from spirula.data.table import read_table
 

@@ -13,7 +13,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 from spirula.errors import SpirulaError
 from spirula.files import system_errors
 
-MAX_MEMBER_BYTES = 2**28
+MAX_MEMBER_BYTES, MAX_ZIP_BYTES = 2**28, 2**34
 ENCRYPTED, NAMED_IN_UTF8 = 0x1, 0x800  # a zip member's flags
 
 Parts = tuple[str, ...]
@@ -68,6 +68,13 @@ def open_tree(path: Path, suffixes: Collection[str]) -> Iterator[dict[Parts, Fil
         yield dict(sorted(files.items()))
 
 
+def check_unpacked_size(path: Path, archive: ZipFile, limit: int) -> None:
+    if (size := sum(info.file_size for info in archive.infolist())) > limit:
+        raise SpirulaError(
+            f"{path} unpacks to {size / 2**30:,.1f} GiB, past the limit of {limit / 2**30:g} GiB."
+        )
+
+
 def split_path(text: str) -> Parts:
     """Split at either kind of slash, and spell accents one way, since macOS has its own."""
     parts = unicodedata.normalize("NFC", text).replace("\\", "/").split("/")
@@ -94,6 +101,7 @@ def _unpack(path: Path, folder: Parts, archives: ExitStack) -> Iterator[tuple[Pa
         archive = archives.enter_context(ZipFile(file))
     except Exception as error:
         raise SpirulaError(f"{path} is damaged or is not a zip.") from error
+    check_unpacked_size(path, archive, MAX_ZIP_BYTES)
     for info in archive.infolist():
         name = info.filename
         if not info.flag_bits & NAMED_IN_UTF8:

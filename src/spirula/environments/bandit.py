@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from spirula.environments.base import (
+    MOST_STEPS,
     Array,
     Baseline,
     Dice,
@@ -26,7 +27,10 @@ class Bandit(Environment):
     """A trial is one episode of `pulls` steps. There is nothing to observe but the rewards."""
 
     def __init__(self, pulls: int = 100, arms: int = 5) -> None:
-        self.horizon, self.arms = check_count("pulls", pulls), check_count("arms", arms, 2)
+        self.horizon, self.arms = (
+            check_count("pulls", pulls, most=MOST_STEPS),
+            check_count("arms", arms, 2, most=10_000),
+        )
         self.spaces, self.episodes = Spaces("vector", (0,), arms), 1
 
     def start(self, dice: Dice) -> Array:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from spirula.models.policy import Spaces
 
 Array = NDArray[Any]
+MOST_STEPS = 1_000_000  # in a trial
 
 
 @dataclass(frozen=True)

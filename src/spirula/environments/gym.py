@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from spirula.environments.base import Array, Dice, Environment, Outcome
+from spirula.environments.base import MOST_STEPS, Array, Dice, Environment, Outcome
 from spirula.errors import SpirulaError, check_count, require
 from spirula.models.policy import ObservationKind, Spaces
 
@@ -23,14 +23,16 @@ class Gym(Environment):
     def __init__(self, name: str, episodes: int = 1, horizon: int | None = None) -> None:
         self.name, self.episodes, self._copies = (
             name,
-            check_count("episodes", episodes),
+            check_count("episodes", episodes, most=MOST_STEPS),
             [_make(name)],
         )
         first = self._copies[0]
         self._space, self.spaces = first.observation_space, _describe(name, first)
         limit = first.spec.max_episode_steps or getattr(first.unwrapped, "max_episode_length", 0)
         whole = episodes * (limit or _LONGEST_EPISODE)
-        self.horizon = whole if horizon is None else check_count("horizon", horizon)
+        self.horizon = check_count(
+            "horizon", whole if horizon is None else horizon, most=MOST_STEPS
+        )
 
     def start(self, dice: Dice) -> Array:
         self._seeds, self._time = (dice.uniform() * 2**31).astype(np.int64).tolist(), 0

@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from spirula.environments.base import Array, Baseline, Dice, Environment, Outcome, Player, Secrets
+from spirula.environments.base import (
+    MOST_STEPS,
+    Array,
+    Baseline,
+    Dice,
+    Environment,
+    Outcome,
+    Player,
+    Secrets,
+)
 from spirula.errors import check_count
 from spirula.models.policy import Spaces
 
@@ -13,7 +22,7 @@ class TabularMDP(Environment):
     """Mean rewards are N(1, 1), with unit noise. Moves are flat Dirichlet, from state 0."""
 
     def __init__(self, episodes: int = 10) -> None:
-        self.episodes = check_count("episodes", episodes)
+        self.episodes = check_count("episodes", episodes, most=MOST_STEPS // STEPS)
         self.spaces, self.horizon = Spaces("index", (STATES,), ACTIONS), episodes * STEPS
 
     def start(self, dice: Dice) -> Array:

@@ -19,6 +19,7 @@ Init = Literal["zeros", "xavier", "montel"]
 Constraint = Literal["stable", "montel", "none"]
 
 _CONSTRAINTS = get_args(Constraint)  # saved weights name theirs by its place here
+_LONGEST_PERIOD = 2**26
 _HIGHEST_CEILING = 12.0  # a filter's gain spans up to exp(2 * ceiling), which float64 must resolve
 
 
@@ -57,7 +58,9 @@ class RTF(Layer):
         super().__init__()
         self.d_model = self.in_channels = self.out_channels = check_count("d_model", d_model)
         self.state_size = check_count("state_size", state_size)
-        self.trunc_len = check_count("trunc_len", trunc_len, self.state_size + 1)
+        self.trunc_len = check_count(
+            "trunc_len", trunc_len, self.state_size + 1, most=_LONGEST_PERIOD
+        )
         self.num_a = self.d_model if num_a is None else check_count("num_a", num_a)
         if d_model % self.num_a:
             raise SpirulaError(f"num_a must divide d_model, but {num_a} does not divide {d_model}.")

@@ -11,6 +11,7 @@ from spirula.errors import SpirulaError, check_chance, check_count
 from spirula.layers import RTF, Composite, Layer, Norm, ShortConv
 from spirula.layers.norm import NormKind
 
+MOST_BLOCKS = 1024  # in a model, so that a config cannot keep a load busy for long
 Through = Callable[[Layer, Tensor], Tensor]
 
 

@@ -11,7 +11,7 @@ from spirula.layers import RTF, Composite, Layer, Norm, RunningMean
 from spirula.layers.base import check_input, checked_lengths
 from spirula.layers.norm import NormKind
 from spirula.layers.rtf import Constraint, Init
-from spirula.models.block import Block, Through
+from spirula.models.block import MOST_BLOCKS, Block, Through
 from spirula.models.inputs import Scaling, Tokens
 
 
@@ -58,7 +58,10 @@ class Classifier(Composite):
             raise SpirulaError("Tokens are read one at a time, so frame must be 1.")
         self.in_channels = None if tokens else inputs * frame
         self.out_channels = check_count("The number of labels", len(self.labels), 2)
-        self.width, self.blocks = check_count("width", width), check_count("blocks", blocks)
+        self.width, self.blocks = (
+            check_count("width", width),
+            check_count("blocks", blocks, most=MOST_BLOCKS),
+        )
         self.state_size, self.trunc_len, self.num_a = state_size, trunc_len, num_a
         self.bidirectional, self.init, self.constraint = bidirectional, init, constraint
         self.norm, self.prenorm, self.dropout, self.pairs = norm, prenorm, dropout, pairs

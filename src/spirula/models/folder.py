@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from spirula.errors import SpirulaError
+from spirula.errors import SpirulaError, check_count
 from spirula.files import atomic_path
 from spirula.models.blueprint import build, describe
 
@@ -23,7 +23,16 @@ Model = TypeVar("Model", bound=nn.Module)
 
 FORMAT_VERSION = 1
 CONFIG, METRICS = "config.json", "metrics.jsonl"
-_MISFITS = AttributeError, KeyError, RuntimeError, TypeError, ValueError
+_LARGEST_CONFIG = 2**26  # it may hold a tokenizer
+_MISFITS = (
+    ArithmeticError,
+    AttributeError,
+    IndexError,
+    KeyError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 def save(model: nn.Module, folder: Location, *, overwrite: bool = False) -> None:
@@ -103,11 +112,12 @@ def _read_config(folder: Path) -> tuple[dict[str, Any], Path]:
     path = folder / CONFIG
     if not path.is_file():
         raise SpirulaError(f"{folder} is not a model: it has no {CONFIG}.")
+    check_count(f"The size of {path} in bytes", path.stat().st_size, 0, most=_LARGEST_CONFIG)
     try:
         config = json.loads(path.read_bytes())
         if (version := config["format_version"]) == FORMAT_VERSION:
             return config["model"], folder / Path(config["weights"]).name
-    except (KeyError, TypeError, ValueError) as error:
+    except _MISFITS as error:
         raise SpirulaError(f"{path} is damaged, or is not a Spirula model's.") from error
     raise SpirulaError(
         f"{folder} has format version {version}, and this release reads version {FORMAT_VERSION}. "

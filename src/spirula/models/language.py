@@ -6,7 +6,7 @@ from spirula import ops
 from spirula.errors import check_count
 from spirula.layers import RTF, Composite, Layer, Norm
 from spirula.layers.rtf import Constraint
-from spirula.models.block import FeedForward, HyenaBlock, Residual, Through
+from spirula.models.block import MOST_BLOCKS, FeedForward, HyenaBlock, Residual, Through
 from spirula.models.inputs import Tokens
 
 _SPREAD = 0.02
@@ -37,7 +37,10 @@ class LanguageModel(Composite):
         super().__init__()
         self.vocabulary = self.out_channels = check_count("vocabulary", vocabulary, 2)
         self.in_channels, self.tokenizer = None, tokenizer
-        self.width, self.blocks = check_count("width", width), check_count("blocks", blocks)
+        self.width, self.blocks = (
+            check_count("width", width),
+            check_count("blocks", blocks, most=MOST_BLOCKS),
+        )
         self.state_size, self.context = state_size, context
         self.dropout, self.constraint = dropout, constraint
         self.embed, self.stack = Tokens(vocabulary, width), nn.ModuleList()

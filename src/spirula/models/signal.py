@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from spirula.errors import check_count
 from spirula.layers import RTF, Composite, Layer, Sequential
-from spirula.models.block import Block
+from spirula.models.block import MOST_BLOCKS, Block
 from spirula.models.inputs import Scaling
 
 
@@ -41,11 +41,14 @@ class SignalModel(Composite):
         self.inputs, self.targets, self.sample_rate = list(inputs), list(targets), sample_rate
         self.in_channels = check_count("in_channels", in_channels)
         self.out_channels = check_count("out_channels", out_channels)
-        self.width, self.blocks = check_count("width", width), check_count("blocks", blocks)
+        self.width, self.blocks = (
+            check_count("width", width),
+            check_count("blocks", blocks, most=MOST_BLOCKS),
+        )
         self.state_size, self.trunc_len, self.ceiling = state_size, trunc_len, ceiling
         self.input_scaling = Scaling(self.in_channels)
         self.target_scaling = Scaling(self.out_channels)
-        self.members = check_count("members", members)
+        self.members = check_count("members", members, most=MOST_BLOCKS // blocks)
         self.networks = nn.ModuleList(self._make_network() for _ in range(members))
         self.register_buffer("shares", torch.full((members,), 1 / members))
 

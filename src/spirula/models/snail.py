@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spirula import ops
 from spirula.errors import SpirulaError, check_choice, check_count
 from spirula.layers import RTF, AttentionBlock, Composite, Layer, Sequential, TCBlock
-from spirula.models.block import FeedForward
+from spirula.models.block import MOST_BLOCKS, FeedForward
 
 Temporal = Literal["tc", "rtf"]
 
@@ -112,4 +112,5 @@ def parse_stack(stack: str) -> list[tuple[str, list[int]]]:
                 "linear(width) or mlp(width) with sizes above 0."
             )
         blocks.append((match[1], sizes))
+    check_count("The number of blocks in stack", len(blocks), 0, most=MOST_BLOCKS // 8)
     return blocks

@@ -28,8 +28,7 @@ def export_onnx(
 
     from spirula.ops.onnx import to_onnx
 
-    if check_count("block", block) > _LONGEST_BLOCK:
-        raise SpirulaError(f"block must be at most {_LONGEST_BLOCK}, not {block}.")
+    check_count("block", block, most=_LONGEST_BLOCK)
     frozen = freeze(open_as(nn.Module, model))
     _check_exportable(frozen)
     table, graphs, others = whole_graphs(frozen)

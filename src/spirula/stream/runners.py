@@ -1,5 +1,6 @@
 """Each stage's live form: frozen weights and a state, behind one call."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -33,8 +34,13 @@ class Runner(Protocol):
     def set_state(self, state: list[Array]) -> None: ...
 
 
+def first_weight(model: nn.Module) -> Tensor:
+    """It tells the model's type and device."""
+    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0))
+
+
 def make_runner(model: Layer, batch_size: int) -> Runner:
-    weight = next(model.parameters(), torch.empty(0))
+    weight = first_weight(model)
     if not weight.is_cpu:
         table, graphs, others = whole_graphs(model)
         if others or not graphs:

@@ -21,7 +21,7 @@ from spirula.layers.base import check_input
 from spirula.models import FewShotModel, Policy
 from spirula.models.folder import Location
 from spirula.ops.cpu.program import Program
-from spirula.stream.runners import make_runner
+from spirula.stream.runners import first_weight, make_runner
 
 Signal = TypeVar("Signal", Tensor, NDArray[Any])
 Rows = Sequence[int] | Tensor | NDArray[Any]
@@ -39,7 +39,7 @@ class Stream:
         self._model = freeze(model)
         self.batch_size = check_count("batch_size", batch_size)
         self._runner = make_runner(self._model, self.batch_size)
-        self._device = next(self._model.parameters(), torch.empty(0)).device
+        self._device = first_weight(self._model).device
         self._program = self._runner if isinstance(self._runner, Program) else None
         # Checked before any layer moves, so that a refused call changes nothing.
         self._limited = [

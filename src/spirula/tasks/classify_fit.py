@@ -168,7 +168,7 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
 
 
 def _suited(options: FitClassify, rate: int | None, lengths: NDArray[np.int64]) -> Any:
-    """Fill in what is still unset. Few examples need a small model, short filters and wide crops."""
+    """Fill in what is still unset. Few examples need a small model and wide crops."""
     length, is_few = int(np.median(lengths)), len(lengths) < _MANY
     frame = max(
         1, rate // _FRAMES_A_SECOND if rate else 1 << (length // _FEWEST_FRAMES).bit_length() >> 1

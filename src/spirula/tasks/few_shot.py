@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from spirula.data.classes import Classes, read_classes, read_queries
 from spirula.data.labels import write_predictions
-from spirula.errors import SpirulaError, check_between, check_count
+from spirula.errors import SpirulaError, check_count
 from spirula.models import FewShotModel
 from spirula.models.folder import Location, open_as
 from spirula.tasks.episodes import Indices, draw_episodes
@@ -38,7 +38,7 @@ def evaluate_fewshot(
     ways = model.ways if ways is None else check_count("ways", ways, 2)
     if ways > model.ways:
         raise SpirulaError(f"This model tells at most {model.ways} classes apart, not {ways}.")
-    check_between("episodes", check_count("episodes", episodes), 2, 1e6)
+    check_count("episodes", episodes, 2, most=10**6)
     check_count("seed", seed, 0)
     classes = read_for(model, data, split, check_count("shots", shots) + 1)
     if len(classes.names) < ways:

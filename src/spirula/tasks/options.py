@@ -69,7 +69,9 @@ class FitSignal(Training):
         super().check()
         order = 16 if self.state_size is None else check_count("state_size", self.state_size)
         check_count("window", self.window, 2 * order)
-        check_between("batch_size", check_count("batch_size", self.batch_size), 1, 65536)
+        check_count("width", self.width)
+        check_count("blocks", self.blocks)
+        check_count("batch_size", self.batch_size, most=65536)
         check_count("members", 1 if self.members is None else self.members)
         check_number("learning_rate", self.learning_rate, 0)
         check_number("validation", self.validation, 0, 0.5)
@@ -257,7 +259,7 @@ class FitText(_Stack):
         if isinstance(self.validation, int | float):
             check_number("validation", self.validation, 0, 0.5)
         if self.vocabulary is not None:
-            check_between("vocabulary", check_count("vocabulary", self.vocabulary), 2, 2**24)
+            check_count("vocabulary", self.vocabulary, 2, most=2**24)
 
 
 @dataclass
@@ -313,9 +315,7 @@ class FitPolicy(Training):
     def check(self) -> None:
         super().check()
         check_count("passes", self.passes)
-        check_between(
-            "minibatches", check_count("minibatches", self.minibatches), 1, self.trials or 16
-        )
+        check_count("minibatches", self.minibatches, most=self.trials or 16)
         check_count("trials", 2 if self.trials is None else self.trials, 2)
         check_choice("optimizer", self.optimizer, get_args(Optimizer))
         for name in ("learning_rate", "clip"):

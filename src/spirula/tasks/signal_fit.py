@@ -17,6 +17,7 @@ from spirula.models.folder import open_as
 from spirula.stream import Stream
 from spirula.tasks.options import FitSignal
 from spirula.tasks.signal import SETTLING
+from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
 from spirula.training.optimizers import rise_and_fall
 from spirula.training.runner import Step, check_options, seeded, train
@@ -57,6 +58,11 @@ class _SignalTask:
         members = options.members or max(1, min(_MOST_MEMBERS, int(budget // enough)))
         self.validations = members * -(-32 // members)
         self.fingerprint = f"{zlib.crc32(y.numpy().data, zlib.crc32(x.numpy().data)):08x}"
+        layers = options.width * options.blocks
+        check_step_size(
+            members * layers * 2 * (options.width + state_size),
+            4 * layers * (options.batch_size + 4) * options.window,
+        )
         model = SignalModel(
             x.shape[1],
             y.shape[1],

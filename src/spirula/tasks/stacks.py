@@ -1,4 +1,4 @@
-"""What fitting a classifier and fitting a language model have in common."""
+"""What the fits of residual stacks have in common."""
 
 from typing import Any
 

@@ -38,7 +38,7 @@ def evaluate_text(model: nn.Module | Location, data: Location) -> dict[str, Any]
 
 def token_losses(model: Any, ids: Ids, starts: Sequence[int]) -> Tensor:
     """(windows, context), with zeros past the end of the text."""
-    places = np.asarray(starts)[:, None] + np.arange(model.context + 1)
+    places = np.asarray(starts)[:, None] + np.arange(min(model.context + 1, len(ids)))
     windows = np.where(places < len(ids), ids[places.clip(max=len(ids) - 1)].astype(np.int64), -100)
     tokens = torch.from_numpy(windows).to(model.embed.weight.device, non_blocking=True)
     logits = model(tokens[:, :-1].clamp(min=0)).float()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from spirula.errors import SpirulaError, check_between, check_count, check_number
+from spirula.errors import SpirulaError, check_count, check_number
 
 Precision = Literal["auto", "float32", "bfloat16"]
 Optimizer = Literal["soap", "adamw"]
@@ -33,7 +33,7 @@ class Training:
         self.out = Path(self.out)
 
     def check(self) -> None:
-        check_between("seed", check_count("seed", self.seed, 0), 0, 1e18)
+        check_count("seed", self.seed, 0, most=10**18)
         if self.steps is not None and self.minutes is not None:
             raise SpirulaError("Give steps or minutes, not both.")
         if self.steps is not None:

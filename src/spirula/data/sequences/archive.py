@@ -83,12 +83,15 @@ def read_rows(path: Path) -> Iterator[Example]:
         column, skipped = _find_label(path, header if sum(map(bool, header)) > 1 else [])
         for index, (number, cells) in enumerate(itertools.chain([first], rows)):
             where = f"Line {number} of {path}"
-            if len(cells) < width - (not first[1][-1]) or "".join(cells[width:]).strip():
+            is_ragged = len(cells) < width - (not first[1][-1]) or "".join(cells[width:]).strip()
+            if is_ragged and path.suffix.lower() != ".xlsx":  # a sheet stores no empty cells
                 raise SpirulaError(
                     f"{where} is ragged: it has {len(cells)} cells, and line {first[0]} has "
                     f"{width}. Fill up shorter sequences with NaN."
                 )
-            label = None if column is None else clean_label(cells[column]) or None
+            label = (
+                None if column is None else clean_label("".join(cells[column : column + 1])) or None
+            )
             values = [cell for place, cell in enumerate(cells) if place not in skipped]
             series = _numbers(_with_points(values, separator, where), where)[:, None]
             yield Example(str(index), where, (without_padding(series, where),), label)

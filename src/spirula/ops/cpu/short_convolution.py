@@ -32,13 +32,12 @@ def _convolve_backward(
     """`sums` gets the gradients of the taps, and then the bias's."""
     width = x.shape[1]
     for row in range(start, stop):
-        reach = 1
-        while reach < min(len(taps), len(x) - row) and age[row + reach] >= reach:
-            reach += 1
         for j in range(0, width, lanes(x)):
             at, left = row * width + j, width - j
             value, gradient = load_some(x, x, at, left), splat(x, 0)
-            for lag in range(reach):
+            for lag in range(min(len(taps), len(x) - row)):
+                if age[row + lag] < lag:
+                    continue
                 tap, later = lag * width + j, load_some(x, dy, at + lag * width, left)
                 gradient += later * load_some(x, taps, tap, left)
                 store_some(sums, tap, left, load_some(x, sums, tap, left) + later * value)

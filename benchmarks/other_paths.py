@@ -1,0 +1,218 @@
+"""The paths that no other benchmark takes, each against the best plain alternative."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import scipy.signal
+import soundfile
+import torch
+import torch.nn.functional as F
+from common import print_machine, print_row, print_target, side_by_side, training_step
+from torch import Tensor, nn
+
+from spirula import (
+    RTF,
+    AttentionBlock,
+    Classifier,
+    SignalModel,
+    Stream,
+    backend,
+    export_onnx,
+    load,
+    save,
+)
+from spirula.data.records import read_record, write_blocks
+from spirula.data.sequences import read_examples
+from spirula.tasks.plain_fft import PlainFFT
+
+Call = Callable[[], object]
+Case = tuple[str, Call, str, Call]
+SMALL, LARGE = (3, 300, 20), (12, 3000, 96)
+
+
+class Through(nn.Module):
+    """A layer, called in a way of its own."""
+
+    def __init__(self, layer: nn.Module, call: Callable[[nn.Module, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.call(self.layer, x)
+
+
+def layer_cases(batch: int, time: int, channels: int) -> Iterator[Case]:
+    x, lengths = torch.randn(batch, time, channels), torch.randint(time // 4, time, (batch,))
+    real, reset = (
+        (torch.arange(time) < lengths[:, None])[..., None],
+        torch.rand(batch, time) < 3 / time,
+    )
+
+    def case(name, x, ours, plain, dtype=torch.float32) -> Case:
+        sizes = x.shape[2], 12, x.shape[1]
+        layers = Through(RTF(*sizes, init="xavier"), ours), Through(PlainFFT(*sizes), plain)
+        steps = [training_step(layer.to(dtype), x) for layer in layers]
+        return f"{name} {tuple(x.shape)}", steps[0], "torch.fft", steps[1]
+
+    def whole(layer: nn.Module, x: Tensor) -> Tensor:
+        return layer(x)
+
+    def segments(layer: nn.Module, x: Tensor) -> Tensor:
+        starts = reset.index_fill(1, torch.tensor(0), True).flatten().nonzero()[:, 0]
+        pieces = x.flatten(0, 1).tensor_split(starts[1:])
+        y = layer(nn.utils.rnn.pad_sequence(pieces, batch_first=True))
+        return torch.cat([row[: len(piece)] for row, piece in zip(y, pieces, strict=True)])
+
+    yield case("lengths", x, lambda f, x: f(x, lengths), lambda f, x: f(x * real) * real)
+    yield case("reset", x, lambda f, x: f(x, reset=reset), segments)
+    yield case("chunk with gradients", x, lambda f, x: f.chunk(x, f.init_state(batch))[0], whole)
+    yield case("float64", x.double(), whole, whole, torch.float64)
+    yield case("bfloat16", x.bfloat16(), whole, lambda f, x: f(x.float()).bfloat16())
+    yield case("non-contiguous", x.mT.contiguous().mT, whole, whole)
+    yield case("one channel", x.view(batch, -1, 1), whole, whole)
+    yield case("batch 1", x[:1], whole, whole)
+
+    def attention(block: nn.Module, x: Tensor) -> Tensor:
+        q, k, v = block.project(x * real)[:, None].chunk(3, dim=3)
+        return (
+            torch.cat([x, F.scaled_dot_product_attention(q, k, v, is_causal=True)[:, 0]], 2) * real
+        )
+
+    block = AttentionBlock(channels, 24, 24)
+    steps = [training_step(Through(block, f), x) for f in (lambda f, x: f(x, lengths), attention)]
+    yield f"attention with lengths {tuple(x.shape)}", steps[0], "fused attention", steps[1]
+
+    model = Classifier(channels, "abc", trunc_len=time).eval()
+    logits = torch.no_grad()(partial(model.logits, x, lengths))
+    yield f"classify {tuple(x.shape)}", logits, "plain torch", backend("torch")(lambda: logits())
+
+
+def stream_cases(order: int, steps: int) -> Iterator[Case]:
+    layer, x = (
+        RTF(24, order, 4096, init="montel", constraint="none"),
+        np.random.default_rng(0).normal(size=(1, steps, 24)),
+    )
+    stream, (b, a) = Stream(layer), (part.numpy(force=True) for part in layer.coefficients())
+
+    def lfilter() -> None:
+        for channel in range(24):
+            scipy.signal.lfilter(b[channel], a[channel], x[0, :, channel], zi=np.zeros(order))
+
+    yield (
+        f"unconstrained stream, N = {order}, {steps} steps",
+        partial(stream.chunk, x),
+        "lfilter",
+        lfilter,
+    )
+
+
+def file_cases(folder: Path, rows: int) -> Iterator[Case]:
+    values = np.random.default_rng(0).normal(size=(rows, 3)).astype(np.float32) / 8
+    csv, npz, wav, tsv = (folder / f"{rows}.{kind}" for kind in ("csv", "npz", "wav", "tsv"))
+    write = partial(write_blocks, csv, ["t", "u", "y"], [values], overwrite=True)
+    yield (
+        f"write CSV, {rows} rows",
+        write,
+        "savetxt",
+        partial(np.savetxt, folder / "plain.csv", values, "%.9g", ","),
+    )
+    plain = partial(np.loadtxt, csv, delimiter=",", skiprows=1, usecols=(1, 2))
+    yield f"read CSV, {rows} rows", partial(read_record, csv, ["u", "y"]), "loadtxt", plain
+    np.savez(npz, u=values)
+    yield (
+        f"read .npz, {rows} rows",
+        partial(read_record, npz, ["u"]),
+        "load",
+        lambda: np.load(npz)["u"].astype(float),
+    )
+    soundfile.write(wav, values, 8000)
+    yield (
+        f"read WAV, {rows} rows",
+        partial(read_record, wav, None),
+        "soundfile",
+        partial(soundfile.read, wav),
+    )
+    np.savetxt(tsv, values.reshape(-1, 300), "%.7g", "\t")
+    yield (
+        f"read sequences, {rows // 100}",
+        lambda: list(read_examples(tsv)),
+        "loadtxt",
+        partial(np.loadtxt, tsv),
+    )
+
+
+def model_cases(folder: Path) -> Iterator[Case]:
+    save(model := SignalModel(1, 1).eval(), folder / "model")
+    torch.save(model.state_dict(), folder / "model.pt")
+
+    def plain_load() -> None:
+        SignalModel(1, 1).load_state_dict(torch.load(folder / "model.pt"))
+
+    yield "load a model", partial(load, folder / "model"), "torch.load", plain_load
+    export = partial(export_onnx, model, folder / "model.onnx", overwrite=True)
+    yield (
+        "export",
+        export,
+        "torch.export alone",
+        partial(torch.export.export, model, (torch.zeros(1, 1, 1),)),
+    )
+
+    def python(*arguments: object) -> Call:
+        return partial(
+            subprocess.run, [sys.executable, *map(str, arguments)], check=True, capture_output=True
+        )
+
+    bare = python("-c", "import torch")
+    yield "spirula --help", python("-m", "spirula", "--help"), "import torch", bare
+    first = "import torch, spirula; spirula.RTF(8, 4, 64)(torch.ones(1, 64, 8))"
+    yield "start-up: a first layer call", python("-c", first), "import torch", bare
+    run = (
+        "run",
+        folder / "model",
+        folder / "2000.csv",
+        "--input",
+        "u",
+        "--out",
+        folder / "y.csv",
+        "--overwrite",
+    )
+    yield "start-up: spirula run", python("-m", "spirula", *run), "import torch", bare
+
+
+def cases(folder: Path) -> Iterator[Case]:
+    for shape in (SMALL, LARGE):
+        yield from layer_cases(*shape)
+    for sizes in ((6, 1), (6, 5000), (200, 1), (200, 5000)):
+        yield from stream_cases(*sizes)
+    for rows in (2000, 500_000):
+        yield from file_cases(folder, rows)
+    yield from model_cases(folder)
+
+
+def main(words: list[str]) -> None:
+    """Only the paths whose names have one of `words`, if any are given."""
+    print_machine()
+    print_row(["path", "Spirula, ms", "alternative", "its ms", "lead"], header=True)
+    leads, added = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, ours, other, theirs in cases(Path(folder)):
+            if words and not any(word in name for word in words):
+                ours()  # later paths may read what it writes
+                continue
+            a, b = side_by_side(
+                {"ours": ours, "theirs": theirs}, 0.3 if "start" in name else 0.06
+            ).values()
+            print_row([name, f"{a * 1e3:,.3f}", other, f"{b * 1e3:,.3f}", f"{b / a:.1f}x"])
+            leads += [] if "start-up" in name else [b / a]
+            added += [a - b] if "first layer" in name else []
+    print_target("\nLeast lead", min(leads, default=np.nan), least=1)
+    print_target("Seconds that a first layer call adds", max(added, default=np.nan), most=1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
