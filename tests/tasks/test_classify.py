@@ -125,3 +125,15 @@ def test_bad_input(line, content, message, here, tmp_path, capsys):
     assert spirula(line.format(tmp_path / "bad.ts")) == 1
     assert message in capsys.readouterr().err
     assert not (here / "m").exists()
+
+
+def test_a_class_that_lies_in_a_place_is_found_from_50_examples(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    random, labels = np.random.default_rng(0), np.arange(50) % 2
+    for name in ("train", "test"):
+        places = np.arange(100) - 35 - 30 * labels[:, None] - random.normal(0, 3, (50, 1))
+        np.savez(
+            name, x=3 * np.exp(-(places**2) / 9) + random.normal(0, 0.3, places.shape), y=labels
+        )
+    assert spirula("fit classify train.npz --out model --steps 400 --blocks 2 --quiet") == 0
+    assert printed_json(capsys, "eval model test.npz")["accuracy"] >= 0.96

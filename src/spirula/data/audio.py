@@ -15,7 +15,8 @@ from spirula.data.selection import Block, Rows, check_finite, check_unclipped
 from spirula.data.tree import File
 from spirula.errors import SpirulaError
 
-READ_ROWS = 16384
+READ_ROWS = 1 << 16
+_WHOLE = {"PCM_16": ("int16", 2.0**-15), "PCM_24": ("int32", 2.0**-31)}
 MAX_WAV_BYTES = 2**32 - 2**16  # the format counts bytes in 32 bits, its header included
 UNKNOWN_SIZE = 0x7FFF0000  # a program that writes to a pipe declares at least this many bytes
 
@@ -37,15 +38,17 @@ def read_audio(path: Path, rows: Rows) -> Iterator[Block]:
     with open_audio(path) as audio:
         rows.check_length(path, audio.frames)
         stop = rows.stop or audio.frames
+        stored, scale = _WHOLE.get(audio.subtype, ("float64", 0))  # NumPy scales them faster
         if rows.start:
             audio.seek(rows.start)
         for first in range(rows.start, stop, READ_ROWS):
             count = min(READ_ROWS, stop - first)
-            block = audio.read(count, dtype="float64", always_2d=True)
+            block = audio.read(count, dtype=stored, always_2d=True)
             if len(block) < count:
                 raise SpirulaError(f"{path} is damaged: it is shorter than its header says.")
-            check_finite(path, "the audio", block, first)
-            yield block
+            if stored == "float64":
+                check_finite(path, "the audio", block, first)
+            yield block * scale if scale else block
 
 
 def write_audio(

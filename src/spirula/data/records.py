@@ -49,7 +49,7 @@ def read_record(path: Path, columns: Sequence[str] | None, rows: slice = slice(N
         size += block.nbytes
         if size > MAX_BYTES:
             raise too_large
-    return np.concatenate(blocks)
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
 def write_blocks(

@@ -123,7 +123,7 @@ class _Reader:
         block = np.stack([table[str(index)] for index in header.chosen], axis=1)
         if not np.isfinite(block).all():
             return None
-        if self.mark is None and (block % 1).any():
+        if self.mark is None and (block != block.round()).any():
             self.mark = "."
         first, self.count = self.count, self.count + len(block)
         return block[self.rows.within(first)]

@@ -101,20 +101,24 @@ class RTF(Layer):
         self.definition.copy_(torch.tensor(self._definition()))
 
     @torch.no_grad()
-    def start_with_long_memory(self) -> None:
-        """Make the filters leaky sums, over spans from 2 steps to twice `trunc_len`.
+    def start_with_long_memory(self, every: int = 1) -> None:
+        """Make one filter in `every` a leaky sum, over spans from 2 steps to twice `trunc_len`.
 
         From zeros, a weak signal such as a reward takes very long to draw a pole out that far.
         """
         if self.constraint != "stable":
             raise SpirulaError('Slow poles need constraint="stable".')
         spans = torch.logspace(1, math.log2(2 * self.period), len(self.denominator), base=2)
-        spans = spans[torch.randperm(len(spans))]
-        poles = 1 - 1 / spans
-        self.denominator.zero_()[:, 0] = -poles.atanh()
-        self.budget.fill_(1.0)
+        spans, is_chosen = spans[torch.randperm(len(spans))], torch.arange(len(spans)) % every == 0
+        poles, first = 1 - 1 / spans, torch.eye(1, self.state_size)
         gains = (1 - poles**self.period) * spans.clamp(max=self.period) ** -0.5
-        self.numerator.zero_()[:, 0] = self._spread(gains)
+        self.denominator[is_chosen], self.budget[is_chosen] = (
+            -poles.atanh()[is_chosen, None] * first,
+            1.0,
+        )
+        self.numerator[self._spread(is_chosen)] = (
+            self._spread(gains)[self._spread(is_chosen), None] * first
+        )
 
     @classmethod
     def from_reference(

@@ -40,7 +40,9 @@ class FewShotModel(nn.Module):
         self.features = check_count("the embedding's size", snail.in_channels - self.ways)
         self.register_buffer("centre", torch.zeros(POSES * posed_features or self.features))
         if posed_features:
-            self.register_buffer("basis", torch.eye(POSES * posed_features, self.features))
+            self.register_buffer(
+                "basis", torch.zeros(POSES * posed_features, self.features).fill_diagonal_(1)
+            )
 
     def embed(self, examples: Tensor) -> Tensor:
         """(count, features) with an RMS of 1. Images are bytes, or floats from 0 to 1."""

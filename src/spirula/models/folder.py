@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from spirula.errors import SpirulaError, check_count
 from spirula.files import atomic_path
@@ -78,10 +79,21 @@ def load(folder: Location, *, external: nn.Module | None = None) -> nn.Module:
         raise SpirulaError(f"{folder} cannot be loaded: {error}") from error
 
 
+class _Unfilled(TorchFunctionMode):
+    """Skips starting values, which on the meta device take a second to import their code."""
+
+    def __torch_function__(
+        self, function: Any, _: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        if function.__name__.endswith("_") and not function.__name__.startswith("_"):
+            return arguments[0] if arguments else named["tensor"]
+        return function(*arguments, **named or {})
+
+
 def _assemble(
     blueprint: dict[str, Any], tensors: dict[str, Tensor], external: nn.Module | None
 ) -> nn.Module:
-    with torch.device("meta"):  # nothing is allocated for sizes that the weights do not have
+    with torch.device("meta"), _Unfilled():  # nothing is allocated for sizes that the weights lack
         model = build(blueprint, external)
     model.load_state_dict(tensors, assign=True)
     return model

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+import tempfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from torch import Tensor
 from spirula.data.sequences import Example, hold, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.errors import SpirulaError
+from spirula.layers import RTF
 from spirula.models import Classifier
 from spirula.models.folder import open_as
 from spirula.tasks.classify import check_example, collate, score
@@ -32,25 +34,60 @@ from spirula.training.runner import Step, check_options, seeded, train
 
 _MANY, _MOST_HELD_OUT = 1000, 2000  # examples
 _FRAMES_A_SECOND, _FEWEST_FRAMES = 500, 256
+_BY_PLACE: dict[str, Any] = {"init": "long", "crop": 0.0}
+_TRIAL_STEPS, _STEPS_A_MINUTE, _CLEARLY_LOWER = 400, 4000, 0.7
 _BATCHES_SORTED = 4  # lengths are sorted within this many batches, to save on padding
 _SAMPLES_FOR_SCALING = 1 << 22
-_AS_GIVEN = "width", "blocks", "num_a", "norm", "prenorm", "dropout", "init", "constraint", "preset"
+_AS_GIVEN = "width", "blocks", "num_a", "norm", "prenorm", "dropout", "constraint", "preset"
 
 
 def fit_classifier(options: FitClassify) -> Classifier:
     """Train a model, and return the best weights, which are also saved in `options.out`."""
     options = options.with_preset()
     check_options(options)
+    training, held_out = _read(options)
     with seeded(options.seed):
-        task = ClassifyTask(*_read(options), options)
+        task = ClassifyTask(training, held_out, options)
+    is_open = options.init is None and options.crop is None and options.constraint == "stable"
+    if is_open and _is_small(training) and _needs_places(task, options):
+        with seeded(options.seed):
+            task = ClassifyTask(training, held_out, dataclasses.replace(options, **_BY_PLACE))
     train(task, options)
     return open_as(Classifier, options.out)
+
+
+def _needs_places(task: "ClassifyTask", options: FitClassify) -> bool:
+    """Whether the class lies in where things happen, and not in shapes that may be anywhere.
+
+    Few examples cannot teach a model both, so each gets a short trial on a part of them.
+    """
+    training, held_out = _split(task.training, 0.3, options.seed)
+    budget = options.steps or (options.minutes or 0) * _STEPS_A_MINUTE or task.default_steps
+    steps, losses = min(_TRIAL_STEPS, int(budget) // 6), []
+    if not held_out or steps < 20:
+        return False
+    for recipe in ({}, _BY_PLACE):
+        with tempfile.TemporaryDirectory() as folder, seeded(options.seed):
+            quiet: dict[str, Any] = {"out": folder, "quiet": True, "track": (), "resume": False}
+            brief = dataclasses.replace(
+                options, steps=steps, minutes=None, epochs=None, **quiet, **recipe
+            )
+            trial = ClassifyTask(training, held_out, brief)
+            trial.validations = 1
+            train(trial, brief)
+        trial.model.eval()
+        losses.append(trial.validate()["validation_loss"])
+    return losses[1] < _CLEARLY_LOWER * losses[0]
+
+
+def _is_small(training: list[Example]) -> bool:
+    return len(training) < _MANY and not training[0].sample_rate
 
 
 class ClassifyTask:
     def __init__(self, training: list[Example], held_out: list[Example], options: Any) -> None:
         self.lengths = np.array([max(map(len, example.parts)) for example in training])
-        options = _suited(options, training[0].sample_rate, self.lengths)
+        options = _suited(options, training, self.lengths)
         self.training, self.held_out, self.options = training, held_out, options
         self.batch_size = min(len(training), options.batch_size)
         self.model = _build(training, self.lengths, self.batch_size, options)
@@ -159,28 +196,33 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
         return training, hold(read_benchmark(options.preset, data, "validation"))
     if share is None:
         share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= _MANY)
+    return _split(training, share, options.seed)
+
+
+def _split(training: list[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
+    """Hold out this share of each class, but never its last example."""
+    counts = Counter(str(example.label) for example in training)
     spare = {label: min(count - 1, round(count * share)) for label, count in counts.items()}
     parts: tuple[list[Example], list[Example]] = [], []
-    for row in np.random.default_rng(options.seed).permutation(len(training)):
+    for row in np.random.default_rng(seed).permutation(len(training)):
         spare[label := str(training[row].label)] -= 1
         parts[spare[label] >= 0].append(training[row])
     return parts
 
 
-def _suited(options: FitClassify, rate: int | None, lengths: NDArray[np.int64]) -> Any:
+def _suited(options: FitClassify, training: list[Example], lengths: NDArray[np.int64]) -> Any:
     """Fill in what is still unset. Few examples need a small model and wide crops."""
-    length, is_few = int(np.median(lengths)), len(lengths) < _MANY
+    length, rate, is_small = int(np.median(lengths)), training[0].sample_rate, _is_small(training)
     frame = max(
         1, rate // _FRAMES_A_SECOND if rate else 1 << (length // _FEWEST_FRAMES).bit_length() >> 1
     )
     frame = options.frame or (1 if options.causal else frame)  # a stream takes single samples
-    is_small = is_few and not rate
     suited = {
         "frame": frame,
         "width": 32 if is_small else 64,
         "state_size": 4 if is_small else int(np.clip(length // frame // 8, 4, 32)),
         "init": "zeros" if is_small else "xavier",
-        "crop": 0.3 if rate else 0.6 * is_few,
+        "crop": 0.3 if rate else 0.6 * is_small,
         "gain": 12.0 if rate else 0.0,
         "batch_size": 16 if len(lengths) < 5 * _MANY else 32,
     }
@@ -208,10 +250,14 @@ def _build(
         state_size=order,
         trunc_len=period,
         bidirectional=not options.causal,
+        init="zeros" if options.init == "long" else options.init,
         pairs=len(training[0].parts) == 2,
         sample_rate=rate,
         **{name: getattr(options, name) for name in _AS_GIVEN},
     )
+    for layer in model.modules():
+        if isinstance(layer, RTF) and options.init == "long":
+            layer.start_with_long_memory(every=4)
     if model.scaling is not None:
         some = training[:: 1 + int(lengths.sum()) * model.inputs // _SAMPLES_FOR_SCALING]
         alike = [e.parts[0] for e in some if e.parts[0].shape[1] == model.inputs]

@@ -201,8 +201,8 @@ class FitClassify(_Stack):
     """The blocks' norm."""
     prenorm: bool | None = None
     """Whether it comes before the filters, or after the sum."""
-    init: Literal["zeros", "xavier", "montel"] | None = None
-    """How the filters start."""
+    init: Literal["zeros", "xavier", "montel", "long"] | None = None
+    """How the filters start. long is zeros, with a quarter of them given a long memory."""
     crop: float | None = None
     """Up to this share of each training sequence is cut off its ends at random."""
     gain: float | None = None

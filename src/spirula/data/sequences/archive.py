@@ -71,7 +71,9 @@ def read_rows(path: Path) -> Iterator[Example]:
     with open_text(path) as file:
         separator = _sniff(path, list(itertools.islice(file, HEAD_LINES)))
         file.seek(0)
-        rows = (row for row in _split(path, file, separator) if "".join(row[1]).strip())
+        rows: Iterator[tuple[int, list[str]]] = (
+            row for row in _split(path, file, separator) if any(map(str.strip, row[1]))
+        )
         header: list[str] = []
         for number, cells in rows:
             if _is_data(cells) or number > HEAD_LINES:
@@ -79,11 +81,14 @@ def read_rows(path: Path) -> Iterator[Example]:
             header = cells if len(cells) >= len(header) else header
         else:
             raise SpirulaError(f"{path} has no rows of a label and numbers.")
-        width, first = len(cells), (number, cells)
+        width, first = len(cells), (number, cells.copy())
         column, skipped = _find_label(path, header if sum(map(bool, header)) > 1 else [])
-        for index, (number, cells) in enumerate(itertools.chain([first], rows)):
+        rows = itertools.chain([(number, cells)], rows)
+        for index, (number, cells) in enumerate(rows):
             where = f"Line {number} of {path}"
-            is_ragged = len(cells) < width - (not first[1][-1]) or "".join(cells[width:]).strip()
+            is_ragged = (
+                len(cells) < width - (not first[1][-1].strip()) or "".join(cells[width:]).strip()
+            )
             if is_ragged and path.suffix.lower() != ".xlsx":  # a sheet stores no empty cells
                 raise SpirulaError(
                     f"{where} is ragged: it has {len(cells)} cells, and line {first[0]} has "
@@ -92,8 +97,9 @@ def read_rows(path: Path) -> Iterator[Example]:
             label = (
                 None if column is None else clean_label("".join(cells[column : column + 1])) or None
             )
-            values = [cell for place, cell in enumerate(cells) if place not in skipped]
-            series = _numbers(_with_points(values, separator, where), where)[:, None]
+            for place in sorted(skipped, reverse=True):
+                del cells[place : place + 1]
+            series = _numbers(_with_points(cells, separator, where), where)[:, None]
             yield Example(str(index), where, (without_padding(series, where),), label)
 
 
@@ -111,12 +117,17 @@ def _sniff(path: Path, head: Sequence[str]) -> str:
 
 
 def _split(path: Path, lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    number = 0
-    try:
-        for number, cells in enumerate(split_cells(lines, separator), 1):
-            yield number, cells
-    except csv.Error as error:
-        raise SpirulaError(f"Line {number + 1} of {path} has a broken quote.") from error
+    for number, line in enumerate(lines, 1):
+        try:
+            is_plain = separator != " " and '"' not in line
+            yield (
+                number,
+                line.strip(" \n").split(separator)
+                if is_plain
+                else next(split_cells([line], separator)),
+            )
+        except csv.Error as error:
+            raise SpirulaError(f"Line {number} of {path} has a broken quote.") from error
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -142,9 +153,9 @@ def _find_label(path: Path, header: list[str]) -> tuple[int | None, set[int]]:
 
 
 def _with_points(cells: list[str], separator: str, where: str) -> list[str]:
-    commas = [cell for cell in cells if "," in cell]
-    if not commas:
+    if "," not in "".join(cells):
         return cells
+    commas = [cell for cell in cells if "," in cell]
     is_unclear = separator != ";" and all(map(THOUSANDS.fullmatch, commas))
     if is_unclear or any("." in cell for cell in cells):
         raise SpirulaError(
@@ -156,8 +167,8 @@ def _with_points(cells: list[str], separator: str, where: str) -> list[str]:
 
 def _numbers(cells: list[str], where: str) -> NDArray[np.float64]:
     try:
-        if not any("_" in cell for cell in cells):
-            return np.array(cells, dtype=np.float64)
+        if "_" not in "".join(cells):  # which Python would pass over
+            return np.fromiter(map(float, cells), np.float64, len(cells))
     except ValueError:
         pass
     cells = [re.sub("\N{MINUS SIGN}", "-", cell.strip()) for cell in cells]
