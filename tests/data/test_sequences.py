@@ -35,6 +35,7 @@ def read(path, content=None, **options):
         CLEAN.replace("\n", "\t\n"),
         "Label\t0\t1\t2\n" + CLEAN,
         "A title\nt1,t2,t3, Class \n0.5,-1.25,3.0,a\n2.5,0.125,,b\n1.5,2.5,3.5,a\n",
+        "Kind;Date;t1;t2;t3\na;1.2.24;0,5;-1,25;3\nb;2.2.24;2,5;0,125;\na;3.2.24;1,5;2,5;3,5\n",
         ",label,0,1,2\n0,a,0.5,-1.25,3.0\n1,b,2.5,0.125,\n2,a,1.5,2.5,3.5\n",
     ],
 )
@@ -91,6 +92,8 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text, kind):
         ("a.tsv", "1\t2.5\t3\n2\tx\t5\n", "Line 2 .* 'x'"),
         ("a.tsv", "1\t2.5\t3\t1\n2\t4\t\t5\n", "Line 2 .* step 1"),
         ("a.tsv", "1\t2,500\t3\n", "ambiguous"),
+        ("a.csv", "a,1.5,2\nb,2,2\nTotal,3.5,4\n", "Line 3 .* totals"),
+        ("a.csv", "a,1.5,2\nb\0,2,2\n", "not UTF-8"),
         ("a.csv", "t1,t2,t3\n1.5,2,3\n", "no label"),
         ("a.ts", "", "a.ts is empty"),
         ("a.ts", TS, "a.ts is empty"),

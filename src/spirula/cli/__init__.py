@@ -1,5 +1,6 @@
 """The `spirula` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from spirula.errors import SpirulaError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Bad input gets a message, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # labels and sampled text may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = tyro.cli(
             commands.Command,

@@ -12,12 +12,24 @@ from numpy.typing import NDArray
 
 from spirula.data.header import HEAD_LINES, NUMBER, SEPARATORS, split_cells
 from spirula.data.sequences.example import Example, clean_label, without_padding
-from spirula.data.table import THOUSANDS
+from spirula.data.table import THOUSANDS, TOTAL
 from spirula.data.text_files import open_text
 from spirula.errors import SpirulaError
 
 _MISSING = ("", "?", "nan", "na", "n/a", "#n/a")
 _LABEL_NAMES = ("label", "class", "target", "y")
+_OTHER_NAMES = (
+    "id",
+    "index",
+    "name",
+    "file",
+    "date",
+    "time",
+    "timestamp",
+    "note",
+    "notes",
+    "comment",
+)
 
 
 def read_ts(path: Path) -> Iterator[Example]:
@@ -82,8 +94,8 @@ def read_rows(path: Path) -> Iterator[Example]:
         else:
             raise SpirulaError(f"{path} has no rows of a label and numbers.")
         width, first = len(cells), (number, cells.copy())
-        column, skipped = _find_label(path, header if sum(map(bool, header)) > 1 else [])
-        rows = itertools.chain([(number, cells)], rows)
+        column, skipped = _find_label(path, header if sum(map(bool, header)) > 1 else [], cells)
+        rows, totals = itertools.chain([(number, cells)], rows), list[int]()
         for index, (number, cells) in enumerate(rows):
             where = f"Line {number} of {path}"
             is_ragged = (
@@ -100,18 +112,21 @@ def read_rows(path: Path) -> Iterator[Example]:
             for place in sorted(skipped, reverse=True):
                 del cells[place : place + 1]
             series = _numbers(_with_points(cells, separator, where), where)[:, None]
+            totals += [index] * bool(TOTAL.fullmatch(label or ""))
             yield Example(str(index), where, (without_padding(series, where),), label)
+        if totals == [index]:
+            raise SpirulaError(f"{where} is a row of totals; remove it.")
 
 
 def _sniff(path: Path, head: Sequence[str]) -> str:
     lines = [line for line in head if line.strip()]
     if not lines:
         raise SpirulaError(f"{path} is empty.")
-    if "\0" in lines[0]:
+    if any("\0" in line for line in lines):
         raise SpirulaError(f"{path} is not UTF-8 text; save it again in UTF-8.")
     sample = "".join(line.strip(" \n")[:200] + "\n" for line in lines[-8:])
     # With decimal commas, a comma would part the cells as evenly as the separator does.
-    likely = [mark for mark in "\t;|" if mark in sample] or SEPARATORS
+    likely = [mark for mark in "\t;|" if sample.count(mark) >= sample.count("\n")] or SEPARATORS
     dialect = Detector().detect(sample.replace('"', ""), delimiters=likely)
     return (dialect and dialect.delimiter) or likely[0]
 
@@ -140,13 +155,17 @@ def _is_data(cells: list[str]) -> bool:
     return len(numbers) > (len(cells) > 2) and not (is_named and is_counting)
 
 
-def _find_label(path: Path, header: list[str]) -> tuple[int | None, set[int]]:
+def _find_label(path: Path, header: list[str], first: list[str]) -> tuple[int | None, set[int]]:
     """The label's column, and all the columns that are not samples."""
     names = [name.strip(" #").lower() for name in header]
     if not names:
         return 0, {0}
     labels = [place for place, name in enumerate(names) if name in _LABEL_NAMES]
-    others = {0} if names[0] in ("", "id", "index", "name", "date") else set()
+    others = {
+        place for place, name in enumerate(names) if name in _OTHER_NAMES or not (name or place)
+    }
+    if not labels and 0 not in others and not NUMBER.fullmatch(first[0]):
+        labels = [0]
     if len(labels) > 1:
         raise SpirulaError(f"{path} has {len(labels)} columns that may be the label; keep one.")
     return (labels[0] if labels else None), {*labels, *others}
