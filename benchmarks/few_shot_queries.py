@@ -10,7 +10,7 @@ from common import print_machine, print_target, side_by_side
 
 from spirula import SNAIL, FewShotModel
 from spirula.models import ConvEmbedding
-from spirula.tasks.episodes import draw_episodes
+from spirula.tasks.few_shot.episodes import draw_episodes
 
 EPISODES, PER_CLASS = 16, 15
 

@@ -19,8 +19,8 @@ from torch import nn
 from spirula.environments import Bandit, Dice, Environment, make_environment, play
 from spirula.environments.base import Outcome
 from spirula.tasks import FitPolicy, fit_policy
-from spirula.tasks.agent import Actor
-from spirula.tasks.policy_fit import PolicyTask
+from spirula.tasks.policy.agent import Actor
+from spirula.tasks.policy.fit import PolicyTask
 
 PAPER = "linear(32) tc(32) tc(32) attention(32, 32)"
 

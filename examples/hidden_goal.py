@@ -36,7 +36,7 @@ class HiddenGoal(gymnasium.Env):
 gymnasium.register("HiddenGoal-v0", HiddenGoal)
 
 
-def main(out: Path, steps: int = 400) -> None:
+def main(out: Path, steps: int = 200) -> None:
     policy = fit_policy(FitPolicy("HiddenGoal-v0", episodes=2, steps=steps, out=out))
     result = evaluate_policy(policy, "HiddenGoal-v0", trials=10_000)
     print("Mean return of the first and the second episode:", result["by_episode"])

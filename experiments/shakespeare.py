@@ -18,7 +18,7 @@ from spirula import LanguageModel, Stream, ops
 from spirula.layers import Norm
 from spirula.models import FeedForward
 from spirula.tasks import FitText, fit_text
-from spirula.tasks.text_fit import TextTask, read_text
+from spirula.tasks.text.fit import TextTask, read_text
 from spirula.training.runner import check_options, seeded, train
 
 HEADS, LONGEST = 4, 8192

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     )
     from spirula.ops import backend
     from spirula.stream import Stream, export_onnx
-    from spirula.tasks.agent import Agent
-    from spirula.tasks.learner import Learner
+    from spirula.tasks.few_shot.learner import Learner
+    from spirula.tasks.policy.agent import Agent
 
 __all__ = [
     "RTF",
@@ -62,7 +62,7 @@ __all__ = [
 
 
 __getattr__ = lazy_names(
-    __name__, "ops", "layers", "models", "stream", "tasks.learner", "tasks.agent"
+    __name__, "ops", "layers", "models", "stream", "tasks.few_shot.learner", "tasks.policy.agent"
 )
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from spirula import SNAIL, FewShotModel, Learner, SpirulaError, Stream, load
 from spirula.tasks import FitFewShot, evaluate_fewshot, fit_fewshot
-from spirula.tasks.episodes import distort, draw_episodes
+from spirula.tasks.few_shot.episodes import distort, draw_episodes
 
 
 def draw_classes(folder, classes, count, seed):

@@ -10,9 +10,9 @@ from helpers import assert_near, printed_json, spirula, trained
 from spirula import Agent, SpirulaError, load, save
 from spirula.environments import Bandit, Dice, Gym, TabularMDP, make_environment, play
 from spirula.tasks import FitPolicy, evaluate_policy, fit_policy
-from spirula.tasks.agent import Actor
-from spirula.tasks.policy_fit import PolicyTask
-from spirula.tasks.rollouts import advantages, roll_out
+from spirula.tasks.policy.agent import Actor
+from spirula.tasks.policy.fit import PolicyTask
+from spirula.tasks.policy.rollouts import advantages, roll_out
 
 SMALL = "--stack linear(8)tc(8)mlp(8) --quiet"
 
@@ -148,7 +148,7 @@ def test_it_learns_a_bandit(tmp_path, monkeypatch, capsys):
     assert spirula("inspect agent") == 0
     for line, message in [
         ("eval agent mdp", "other observations or actions"),
-        ("eval agent bandit --plot agent.png", "already exists"),
+        ("eval agent bandit --out agent.png", "already exists"),
         ("run agent x --out y.csv", "spirula.Agent"),
     ]:
         assert spirula(line) == 1

@@ -14,7 +14,7 @@ from helpers import assert_near
 
 from spirula import load
 from spirula.cli import main
-from spirula.tasks import text_fit
+from spirula.tasks.text.fit import TextTask
 
 
 @pytest.fixture(autouse=True)
@@ -93,12 +93,12 @@ def test_a_killed_run_resumes_to_the_same_weights():
 @pytest.mark.parametrize("fault", [lambda x: x * torch.nan, lambda x: x + (x - x.detach()).sqrt()])
 @pytest.mark.parametrize("optimizer", ["soap", "adamw"])
 def test_a_loss_or_gradient_that_is_not_finite_stops_the_run(fault, optimizer, monkeypatch, capsys):
-    losses = text_fit.TextTask.losses
+    losses = TextTask.losses
 
     def failing(task, step):
         return (fault(loss) if step.number == 20 else loss for loss in losses(task, step))
 
-    monkeypatch.setattr(text_fit.TextTask, "losses", failing)
+    monkeypatch.setattr(TextTask, "losses", failing)
     assert main(arguments("text", "model", "--steps", "30", "--optimizer", optimizer)) == 1
     assert "The best weights so far are in model" in capsys.readouterr().err
     assert weights("model").isfinite().all()

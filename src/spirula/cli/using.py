@@ -17,7 +17,7 @@ _FLAGS_OF = {
     "Classifier": ("raw",),
     "LanguageModel": ("prompt", "tokens", "temperature", "top_k", "seed"),
     "FewShotModel": ("shots", "ways", "episodes", "split", "seed", "support"),
-    "Policy": ("pulls", "arms", "episodes", "horizon", "trials", "seed", "sample", "plot"),
+    "Policy": ("pulls", "arms", "episodes", "horizon", "trials", "seed", "sample"),
 }
 _EVALUATIONS = {
     "SignalModel": ("evaluate_signal", summaries.signal),
@@ -96,7 +96,7 @@ class Eval(_Targets, _OnModel):
     """Policy: by default as in training."""
     sample: bool = False
     """Policy: draw actions, in place of taking the likeliest."""
-    plot: Path | None = None
+    out: Path | None = None
     """Policy: a new picture of the regret. By default, MODEL-regret.png, or the next free name."""
     overwrite: bool = False
     """Replace the plot if it exists."""
@@ -108,7 +108,9 @@ class Eval(_Targets, _OnModel):
         if (kind := type(model).__name__) not in _EVALUATIONS:
             raise SpirulaError(f"{self.model} is a {kind}, not a model made by a fit.")
         if kind == "Policy":
-            flags |= {"plot": self.plot or self._free_name(), "overwrite": self.overwrite}
+            flags |= {"plot": self.out or self._free_name(), "overwrite": self.overwrite}
+        elif self.out:
+            raise SpirulaError(f"--out does not apply to {self.model}, a {kind}.")
         name, summarise = _EVALUATIONS[kind]
         result = getattr(tasks, name)(model, self.data, **flags)
         print(json.dumps(result) if self.json else summarise(result))

@@ -230,8 +230,9 @@ class RTF(Layer):
         self.check_reach(
             unstable, unstable.new_tensor(length, dtype=torch.int64) if steps is None else steps
         )
-        b, a = (part.masked_fill(unstable[:, None], 0) for part in self._recurrence(a, taps))
-        tail = ops.impulse_response(b, a, length)[:, self.period :]
+        tail = ops.impulse_response(*without(unstable, *self._recurrence(a, taps)), length)[
+            :, self.period :
+        ]
         return torch.cat([taps, tail], dim=1).to(dtype)
 
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
@@ -272,7 +273,7 @@ class RTF(Layer):
         unstable, past = self.unstable_channels(), self.period - 1
         steps = ops.ages(age, x.shape[1], lengths, reset)
         self.check_reach(unstable, steps)
-        b, a = (part.masked_fill(unstable[:, None], 0) for part in (b, a[:, 1:]))
+        b, a = without(unstable, b, a[:, 1:])
         y, memory = ops.recur(x, b, a, memory, lengths, reset)
         joined = torch.cat([history, ops.widen(x)], dim=1)
         if not ops.has_values(unstable) or unstable.any():
@@ -304,6 +305,11 @@ class RTF(Layer):
                 f"In RTF({self.extra_repr()}, ceiling={self.ceiling}) they would be other filters."
             )
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def without(channels: Tensor, b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+    """The filters, with the marked channels silenced."""
+    return b.masked_fill(channels[:, None], 0), a.masked_fill(channels[:, None], 0)
 
 
 def _refuse(channels: Tensor, problem: str) -> None:

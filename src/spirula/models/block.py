@@ -22,13 +22,16 @@ class Residual(Composite):
     out_channels: int
 
     def __init__(
-        self, width: int, mix: nn.Linear, gelu: bool, norm: NormKind | None, prenorm: bool,
-        dropout: float,
+        self, width: int, filling: dict[str, nn.Module], mix: nn.Linear, *, gelu: bool,
+        norm: NormKind | None = "layer", prenorm: bool = True, dropout: float,
     ) -> None:  # fmt: skip
+        """`filling` names the modules before the Linear, in their order of use."""
         super().__init__()
         self.in_channels = self.out_channels = width
         self.gelu, self.norm, self.prenorm = gelu, norm, prenorm
         self.dropout = check_chance("dropout", dropout)
+        for name, module in filling.items():
+            self.add_module(name, module)
         self.mix, self.normalize = mix, None if norm is None else Norm(width, norm)
 
     @abstractmethod
@@ -69,6 +72,8 @@ class Block(Residual):
         dropout: after the GELU, and of whole channels before the sum.
     """
 
+    rtf: RTF
+
     def __init__(
         self,
         rtf: RTF,
@@ -79,8 +84,10 @@ class Block(Residual):
         dropout: float = 0.0,
     ) -> None:
         width = rtf.d_model
-        super().__init__(width, nn.Linear(width, 2 * width), gelu, norm, prenorm, dropout)
-        self.rtf = rtf
+        mix = nn.Linear(width, 2 * width)
+        super().__init__(
+            width, {"rtf": rtf}, mix, gelu=gelu, norm=norm, prenorm=prenorm, dropout=dropout
+        )
 
     def filling(self, x: Tensor, through: Through) -> Tensor:
         return through(self.rtf, x)
@@ -92,10 +99,19 @@ class Block(Residual):
 class HyenaBlock(Residual):
     """x + Linear(x0 * RTF(v * x1)), where x0, x1 and v are short convolutions of a projection."""
 
+    project: nn.Linear
+    short: ShortConv
+    rtf: RTF
+
     def __init__(self, rtf: RTF, *, dropout: float = 0.0) -> None:
         width = rtf.d_model
-        super().__init__(width, nn.Linear(width, width), False, "layer", True, dropout)
-        self.project, self.short, self.rtf = nn.Linear(width, 3 * width), ShortConv(3 * width), rtf
+        mix = nn.Linear(width, width)
+        filling = {
+            "project": nn.Linear(width, 3 * width),
+            "short": ShortConv(3 * width),
+            "rtf": rtf,
+        }
+        super().__init__(width, filling, mix, gelu=False, dropout=dropout)
 
     def filling(self, x: Tensor, through: Through) -> Tensor:
         projected = ops.linear(x, self.project.weight, self.project.bias)
@@ -106,10 +122,12 @@ class HyenaBlock(Residual):
 class FeedForward(Residual):
     """x + Linear(GELU(Linear(x))), four times as wide inside."""
 
+    project: nn.Linear
+
     def __init__(self, width: int, *, dropout: float = 0.0) -> None:
         self.width = check_count("width", width)
-        super().__init__(width, nn.Linear(4 * width, width), True, "layer", True, dropout)
-        self.project = nn.Linear(width, 4 * width)
+        mix, project = nn.Linear(4 * width, width), nn.Linear(width, 4 * width)
+        super().__init__(width, {"project": project}, mix, gelu=True, dropout=dropout)
 
     def filling(self, x: Tensor, through: Through) -> Tensor:
         return ops.linear(x, self.project.weight, self.project.bias)

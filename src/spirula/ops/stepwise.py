@@ -36,8 +36,8 @@ _pooled_convolution = tuned(
 
 def _is_full(x: Tensor) -> bool:
     """Whether x has values, and products of it are taken in full precision."""
-    is_half = x.dtype != working_dtype(x.dtype) or (x.is_cpu and torch.is_autocast_enabled("cpu"))
-    return x.numel() > 0 and not is_half
+    is_autocast = torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+    return x.numel() > 0 and x.dtype == working_dtype(x.dtype) and not is_autocast
 
 
 def mix(

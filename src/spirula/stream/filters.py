@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spirula import ops
 from spirula.errors import SpirulaError
-from spirula.layers import RTF
+from spirula.layers.rtf import RTF, without
 from spirula.ops.cpu.jit import Array
 from spirula.ops.cpu.program import Program
 from spirula.stream.lowering import filter_graph
@@ -20,7 +20,7 @@ _HEAD, _GROWTH = 64, 8
 class LongFilters:
     def __init__(self, layer: RTF, batch_size: int) -> None:
         self._unstable, (b, a) = layer.unstable_channels(), layer.coefficients()
-        self._b, self._a = (part.masked_fill(self._unstable[:, None], 0) for part in (b, a))
+        self._b, self._a = without(self._unstable, b, a)
         self._recurrence = Program(filter_graph(self._b, self._a), batch_size, torch.float64)
         self._inverse: Tensor | None = None
         self._online: OnlineConvolution | None = None

@@ -3,20 +3,20 @@
 from typing import TYPE_CHECKING
 
 from spirula.lazy import lazy_names
-from spirula.tasks.options import FitClassify, FitFewShot, FitPolicy, FitSignal, FitText
 
 if TYPE_CHECKING:
-    from spirula.tasks.classify import evaluate_classifier, run_classifier
-    from spirula.tasks.classify_fit import fit_classifier
-    from spirula.tasks.few_shot import evaluate_fewshot, run_fewshot
-    from spirula.tasks.few_shot_fit import fit_fewshot
+    from spirula.tasks.classify.fit import fit_classifier
+    from spirula.tasks.classify.use import evaluate_classifier, run_classifier
+    from spirula.tasks.few_shot.fit import fit_fewshot
+    from spirula.tasks.few_shot.use import evaluate_fewshot, run_fewshot
     from spirula.tasks.inspection import inspect_model
-    from spirula.tasks.policy import evaluate_policy
-    from spirula.tasks.policy_fit import fit_policy
-    from spirula.tasks.signal import evaluate_signal, run_signal
-    from spirula.tasks.signal_fit import fit_signal
-    from spirula.tasks.text import evaluate_text, generate
-    from spirula.tasks.text_fit import fit_text
+    from spirula.tasks.options import FitClassify, FitFewShot, FitPolicy, FitSignal, FitText
+    from spirula.tasks.policy.fit import fit_policy
+    from spirula.tasks.policy.use import evaluate_policy
+    from spirula.tasks.signal.fit import fit_signal
+    from spirula.tasks.signal.use import evaluate_signal, run_signal
+    from spirula.tasks.text.fit import fit_text
+    from spirula.tasks.text.use import evaluate_text, generate
 
 __all__ = [
     "FitClassify",
@@ -43,17 +43,10 @@ __all__ = [
 
 
 # The lightest first, so that commands start quickly.
+_JOBS = "text", "signal", "few_shot", "classify", "policy"
 __getattr__ = lazy_names(
     __name__,
-    "text",
-    "signal",
-    "few_shot",
-    "classify",
-    "signal_fit",
-    "text_fit",
-    "classify_fit",
-    "policy_fit",
-    "policy",
-    "few_shot_fit",
+    "options",
+    *(f"{job}.{file}" for file in ("use", "fit") for job in _JOBS),
     "inspection",
 )

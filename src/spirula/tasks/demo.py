@@ -17,8 +17,8 @@ from spirula.stream import Stream
 from spirula.tasks import pictures
 from spirula.tasks.options import FitSignal
 from spirula.tasks.plain_fft import PlainFFT
-from spirula.tasks.signal import evaluate_signal, run_signal
-from spirula.tasks.signal_fit import fit_signal
+from spirula.tasks.signal.fit import fit_signal
+from spirula.tasks.signal.use import evaluate_signal, run_signal
 
 _TRAINING_ROWS, _TEST_ROWS = 40_000, 4_000
 TIMED_SHAPE = 16, 1024, 128

@@ -17,9 +17,9 @@ from spirula.models import Classifier, FewShotModel, SignalModel
 from spirula.models.folder import METRICS, Location, open_as
 from spirula.stream.stream import layer_of
 from spirula.tasks import pictures
-from spirula.tasks.episodes import pick_examples
-from spirula.tasks.few_shot import embed_all, read_for
-from spirula.tasks.signal import first_predictions
+from spirula.tasks.few_shot.episodes import pick_examples
+from spirula.tasks.few_shot.use import embed_all, read_for
+from spirula.tasks.signal.use import first_predictions
 
 _LONGEST_PROBE, _LONGEST_WITH_ATTENTION = 1 << 16, 256
 _MOST_ROOTS, _HIGHEST_ORDER = 4096, 256  # finding roots costs the cube of the order

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spirula.environments.base import Array, Dice, Environment, Outcome, play
 from spirula.models import Policy
-from spirula.tasks.agent import Actor
+from spirula.tasks.policy.agent import Actor
 
 
 class Rollout(NamedTuple):

@@ -17,9 +17,9 @@ from spirula.errors import SpirulaError
 from spirula.layers import RTF
 from spirula.models import SNAIL, PixelEmbedding, Policy
 from spirula.models.folder import open_as
-from spirula.tasks.agent import Actor
 from spirula.tasks.options import FitPolicy
-from spirula.tasks.rollouts import Rollout, advantages, hint_size, roll_out
+from spirula.tasks.policy.agent import Actor
+from spirula.tasks.policy.rollouts import Rollout, advantages, hint_size, roll_out
 from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
 from spirula.training.optimizers import make_optimizer, rise_and_fall

@@ -16,7 +16,7 @@ from spirula.models import SignalModel
 from spirula.models.folder import open_as
 from spirula.stream import Stream
 from spirula.tasks.options import FitSignal
-from spirula.tasks.signal import SETTLING
+from spirula.tasks.signal.use import SETTLING
 from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
 from spirula.training.optimizers import rise_and_fall

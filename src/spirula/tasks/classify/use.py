@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from spirula.data import pipes
 from spirula.data.labels import write_predictions
+from spirula.data.memory import check_memory
 from spirula.data.sequences import TABLES, Example, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.errors import SpirulaError
@@ -128,8 +129,12 @@ def predict(
     model: Classifier, examples: Iterable[Example]
 ) -> Iterator[tuple[list[Example], Tensor]]:
     """Runs of examples, in order, and their logits. Like lengths go through the model together."""
-    budget = _BATCH_VALUES * model.frame // max(model.width, model.inputs)
+    budget = 1 + _BATCH_VALUES * model.frame // max(model.width, model.inputs)
     for group in _runs(examples, budget * _BATCHES_SORTED):
+        longest = max(group, key=_size)
+        check_memory(
+            longest.where, 32 * _size(longest) * _BATCH_VALUES / budget, "cut it, or stream it"
+        )
         order = sorted(range(len(group)), key=lambda place: _size(group[place]))
         batches = _runs((group[place] for place in order), budget)
         logits = torch.cat(

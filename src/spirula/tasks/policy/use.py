@@ -14,8 +14,7 @@ from spirula.environments.base import Array, Player
 from spirula.errors import SpirulaError, check_count
 from spirula.models import Policy
 from spirula.models.folder import Location, open_as
-from spirula.tasks import pictures
-from spirula.tasks.agent import Actor
+from spirula.tasks.policy.agent import Actor
 
 _TEST_STREAM = 2**44  # no step of training or validation draws from it
 _MOST_STEPS = 1 << 18  # at a time
@@ -37,6 +36,8 @@ def evaluate_policy(
     All play the same tasks: 10,000, or 100 on Gymnasium. `sizes` (pulls, arms, episodes, horizon)
     default to those of training. `plot` shows the regret or, on Gymnasium, the rewards so far.
     """
+    from spirula.tasks import pictures  # other jobs need not wait for matplotlib
+
     policy, seed = open_as(Policy, model).eval(), check_count("seed", seed, 0)
     if plot is not None:
         pictures.check_path(Path(plot), overwrite)

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import re
 import tempfile
 import zlib
 from collections import Counter
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.fft
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
@@ -22,23 +20,20 @@ from torch import Tensor
 from spirula.data.sequences import Example, hold, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.errors import SpirulaError
-from spirula.layers import RTF
 from spirula.models import Classifier
 from spirula.models.folder import open_as
-from spirula.tasks.classify import check_example, collate, score
+from spirula.tasks.classify.sizing import MANY, build, is_small_set, with_defaults
+from spirula.tasks.classify.use import check_example, collate, score
 from spirula.tasks.options import FitClassify
-from spirula.tasks.stacks import check_step_size, device_of, products_in
+from spirula.tasks.stacks import device_of, products_in
 from spirula.training import processes
 from spirula.training.optimizers import cosine, make_optimizer
 from spirula.training.runner import Step, check_options, seeded, train
 
-_MANY, _MOST_HELD_OUT = 1000, 2000  # examples
-_FRAMES_A_SECOND, _FEWEST_FRAMES = 500, 256
+_MOST_HELD_OUT = 2000
 _BY_PLACE: dict[str, Any] = {"init": "long", "crop": 0.0}
 _TRIAL_STEPS, _STEPS_A_MINUTE, _CLEARLY_LOWER = 400, 4000, 0.7
 _BATCHES_SORTED = 4  # lengths are sorted within this many batches, to save on padding
-_SAMPLES_FOR_SCALING = 1 << 22
-_AS_GIVEN = "width", "blocks", "num_a", "norm", "prenorm", "dropout", "constraint", "preset"
 
 
 def fit_classifier(options: FitClassify) -> Classifier:
@@ -49,7 +44,7 @@ def fit_classifier(options: FitClassify) -> Classifier:
     with seeded(options.seed):
         task = ClassifyTask(training, held_out, options)
     is_open = options.init is None and options.crop is None and options.constraint == "stable"
-    if is_open and _is_small(training) and _needs_places(task, options):
+    if is_open and is_small_set(training) and _needs_places(task, options):
         with seeded(options.seed):
             task = ClassifyTask(training, held_out, dataclasses.replace(options, **_BY_PLACE))
     train(task, options)
@@ -80,17 +75,13 @@ def _needs_places(task: "ClassifyTask", options: FitClassify) -> bool:
     return losses[1] < _CLEARLY_LOWER * losses[0]
 
 
-def _is_small(training: list[Example]) -> bool:
-    return len(training) < _MANY and not training[0].sample_rate
-
-
 class ClassifyTask:
     def __init__(self, training: list[Example], held_out: list[Example], options: Any) -> None:
         self.lengths = np.array([max(map(len, example.parts)) for example in training])
-        options = _suited(options, training, self.lengths)
+        options = with_defaults(options, training, self.lengths)
         self.training, self.held_out, self.options = training, held_out, options
         self.batch_size = min(len(training), options.batch_size)
-        self.model = _build(training, self.lengths, self.batch_size, options)
+        self.model = build(training, self.lengths, self.batch_size, options)
         for example in training + held_out:
             check_example(self.model, example, training[0].where)
         places = {label: place for place, label in enumerate(self.model.labels)}
@@ -147,7 +138,7 @@ class ClassifyTask:
         random, size = np.random.default_rng([self.options.seed, epoch, 1]), self.batch_size
         order = random.permutation(len(self.training))[: self.batches_an_epoch * size]
         pools = np.arange(len(order)) // (_BATCHES_SORTED * size)
-        if len(self.training) >= _MANY:  # or the same batches would keep recurring
+        if len(self.training) >= MANY:  # or the same batches would keep recurring
             order = order[np.lexsort((self.lengths[order], pools))]
         return random.permutation(order.reshape(-1, size))
 
@@ -195,7 +186,7 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
     if share is None and options.preset:
         return training, hold(read_benchmark(options.preset, data, "validation"))
     if share is None:
-        share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= _MANY)
+        share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= MANY)
     return _split(training, share, options.seed)
 
 
@@ -208,68 +199,3 @@ def _split(training: list[Example], share: float, seed: int) -> tuple[list[Examp
         spare[label := str(training[row].label)] -= 1
         parts[spare[label] >= 0].append(training[row])
     return parts
-
-
-def _suited(options: FitClassify, training: list[Example], lengths: NDArray[np.int64]) -> Any:
-    """Fill in what is still unset. Few examples need a small model and wide crops."""
-    length, rate, is_small = int(np.median(lengths)), training[0].sample_rate, _is_small(training)
-    frame = max(
-        1, rate // _FRAMES_A_SECOND if rate else 1 << (length // _FEWEST_FRAMES).bit_length() >> 1
-    )
-    frame = options.frame or (1 if options.causal else frame)  # a stream takes single samples
-    suited = {
-        "frame": frame,
-        "width": 32 if is_small else 64,
-        "state_size": 4 if is_small else int(np.clip(length // frame // 8, 4, 32)),
-        "init": "zeros" if is_small else "xavier",
-        "crop": 0.3 if rate else 0.6 * is_small,
-        "gain": 12.0 if rate else 0.0,
-        "batch_size": 16 if len(lengths) < 5 * _MANY else 32,
-    }
-    unset: dict[str, Any] = {
-        name: value for name, value in suited.items() if getattr(options, name) is None
-    }
-    return dataclasses.replace(options, **unset)
-
-
-def _build(
-    training: list[Example], lengths: NDArray[np.int64], batch_size: int, options: Any
-) -> Classifier:
-    first, rate = training[0].parts[0], training[0].sample_rate
-    frame, order = options.frame, options.state_size
-    steps = -(-lengths // frame)
-    period = 2 * scipy.fft.next_fast_len(max(order, int(np.quantile(steps, 0.9))) // 2 + 1, True)
-    layers = options.width * options.blocks
-    values = layers * (6 * batch_size * len(training[0].parts) * steps.max() + 8 * period)
-    check_step_size(layers * (2 * options.width + 4 * order), values)
-    model = Classifier(
-        256 if first.ndim == 1 else first.shape[1],
-        sorted({str(example.label) for example in training}, key=_naturally),
-        tokens=first.ndim == 1,
-        frame=frame,
-        state_size=order,
-        trunc_len=period,
-        bidirectional=not options.causal,
-        init="zeros" if options.init == "long" else options.init,
-        pairs=len(training[0].parts) == 2,
-        sample_rate=rate,
-        **{name: getattr(options, name) for name in _AS_GIVEN},
-    )
-    for layer in model.modules():
-        if isinstance(layer, RTF) and options.init == "long":
-            layer.start_with_long_memory(every=4)
-    if model.scaling is not None:
-        some = training[:: 1 + int(lengths.sum()) * model.inputs // _SAMPLES_FOR_SCALING]
-        alike = [e.parts[0] for e in some if e.parts[0].shape[1] == model.inputs]
-        frames = [
-            np.pad(x, ((0, -len(x) % frame), (0, 0)), "edge").reshape(-1, model.inputs * frame)
-            for x in alike
-        ]
-        model.scaling.fit(torch.from_numpy(np.concatenate(frames, dtype=np.float64)))
-    return model
-
-
-def _naturally(label: str) -> tuple[list[Any], str]:
-    """2 before 10."""
-    pieces = re.split(r"([0-9]{1,18})", label)
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], label

@@ -16,8 +16,8 @@ from spirula.models import SNAIL, ConvEmbedding, FewShotModel, ResNetEmbedding, 
 from spirula.models.few_shot import POSES
 from spirula.models.folder import open_as
 from spirula.models.snail import FEW_SHOT
-from spirula.tasks.episodes import Indices, distort, draw_episodes, pick_examples
-from spirula.tasks.few_shot import embed_all, score_episodes
+from spirula.tasks.few_shot.episodes import Indices, distort, draw_episodes, pick_examples
+from spirula.tasks.few_shot.use import embed_all, score_episodes
 from spirula.tasks.options import FitFewShot
 from spirula.training import processes
 from spirula.training.optimizers import rise_and_fall

@@ -14,8 +14,8 @@ from spirula.data.labels import write_predictions
 from spirula.errors import SpirulaError, check_count
 from spirula.models import FewShotModel
 from spirula.models.folder import Location, open_as
-from spirula.tasks.episodes import Indices, draw_episodes
-from spirula.tasks.learner import Learner
+from spirula.tasks.few_shot.episodes import Indices, draw_episodes
+from spirula.tasks.few_shot.learner import Learner
 
 _TOKENS, _VALUES = 4096, 1 << 18  # at a time, through SNAIL and through the embedding
 

@@ -17,7 +17,7 @@ from spirula.models import LanguageModel
 from spirula.models.folder import open_as
 from spirula.tasks.options import FitText
 from spirula.tasks.stacks import check_step_size, device_of, products_in
-from spirula.tasks.text import score, token_losses
+from spirula.tasks.text.use import score, token_losses
 from spirula.training import processes
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.runner import Step, check_options, seeded, train

@@ -1,0 +1,1 @@
+"""Telling new classes apart from a few examples."""

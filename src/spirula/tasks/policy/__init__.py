@@ -1,0 +1,1 @@
+"""Acting, and adapting within a trial."""

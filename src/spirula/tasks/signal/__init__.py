@@ -1,0 +1,1 @@
+"""Learning a system's outputs from its inputs."""
