@@ -43,9 +43,7 @@ class Attention(nn.Module):
             self.cache[0, :, :, start:end], self.cache[1, :, :, start:end] = k, v
             k, v = self.cache[:, :, :, :end]
         read = F.scaled_dot_product_attention(q, k, v, is_causal=not start).transpose(1, 2)
-        kept = (
-            F.dropout(torch.ones_like(x), self.dropout) if self.training and self.dropout else None
-        )
+        kept = ops.dropout_mask(x, self.dropout) if self.training and self.dropout else None
         return ops.mix(x, read.flatten(2), self.mix.weight, self.mix.bias, None, kept, gelu=False)
 
 

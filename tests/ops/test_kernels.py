@@ -254,3 +254,10 @@ def test_pooled_convolution(shape, width, dtype):
 def test_kernels_refuse_shapes_that_do_not_fit(op, shapes, rest):
     with pytest.raises(SpirulaError, match="Expected"):
         op(*map(torch.zeros, shapes), *rest)
+
+
+@pytest.mark.parametrize("chance", [0.05, 0.5])
+def test_a_dropout_mask_drops_its_share_and_keeps_the_mean(chance):
+    mask = ops.dropout_mask(torch.empty(301, 7, 99), chance)
+    assert (mask == 0).float().mean() == pytest.approx(chance, abs=0.005)
+    assert mask.mean() == pytest.approx(1, abs=0.01)

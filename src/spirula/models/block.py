@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 
 from spirula import ops
@@ -56,11 +55,7 @@ class Residual(Composite):
 
     def _masks(self, x: Tensor, hidden: Tensor) -> tuple[Tensor | None, Tensor]:
         """Dropout's factors, before the Linear and before the sum."""
-        return None, self._mask(x)
-
-    def _mask(self, like: Tensor) -> Tensor:
-        kept = torch.empty_like(like, dtype=ops.working_dtype(like.dtype))
-        return kept.bernoulli_(1 - self.dropout).div_(1 - self.dropout)
+        return None, ops.dropout_mask(x, self.dropout)
 
 
 class Block(Residual):
@@ -93,7 +88,7 @@ class Block(Residual):
         return through(self.rtf, x)
 
     def _masks(self, x: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        return self._mask(hidden), self._mask(x[:, :1])
+        return ops.dropout_mask(hidden, self.dropout), ops.dropout_mask(x[:, :1], self.dropout)
 
 
 class HyenaBlock(Residual):

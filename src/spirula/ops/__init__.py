@@ -16,7 +16,7 @@ from spirula.ops.precision import cast, wide_dtype, widen, working, working_dtyp
 from spirula.ops.reference.masks import ages, clear_padding, recent
 from spirula.ops.reference.snail import attend_apart, delayed, gate
 from spirula.ops.snail import attend, dense_stack, short_convolution
-from spirula.ops.stepwise import linear, mix, pooled_convolution
+from spirula.ops.stepwise import dropout_mask, linear, mix, pooled_convolution
 
 __all__ = [
     "ages",
@@ -29,6 +29,7 @@ __all__ = [
     "convolve",
     "delayed",
     "dense_stack",
+    "dropout_mask",
     "folded_kernel",
     "frozen_batch_norm",
     "gate",

@@ -40,6 +40,14 @@ def _is_full(x: Tensor) -> bool:
     return x.numel() > 0 and x.dtype == working_dtype(x.dtype) and not is_autocast
 
 
+def dropout_mask(like: Tensor, chance: float) -> Tensor:
+    """Zeros by `chance`, in factors of mean 1. A draw is split in four, as draws are what costs."""
+    count, dropped = like.numel(), min(round(chance * 2**16), 2**16 - 1)
+    draws = torch.randint(-(2**63), 2**63 - 1, (-(-count // 4),), device=like.device)
+    levels = draws.view(torch.int16)[:count].view(like.shape).to(working_dtype(like.dtype))
+    return levels.ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
+
+
 def mix(
     x: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, inner: Tensor | None = None,
     outer: Tensor | None = None, *, gelu: bool,

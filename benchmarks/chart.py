@@ -1,0 +1,29 @@
+"""Draw the README's chart from the table of the RTF layer in docs/results.md."""
+
+import math
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parents[1] / "docs"
+ROW = r"^\| (\d+), (\d+), (\d+) \| \d+ \| \d \| ([\d.]+) \| ([\d.]+)x \| ([\d.]+)x \|"
+
+rows = [
+    list(map(float, row)) for row in re.findall(ROW, (DOCS / "results.md").read_text("utf-8"), re.M)
+]
+sizes = [math.prod(row[:3]) for row in rows]
+figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+axes = figure.add_subplot()
+for name, column, colour in (("the authors' code", 4, "C3"), ("plain torch.fft", 5, "C0")):
+    axes.loglog(sizes, [row[column] for row in rows], "o", color=colour, label=f"over {name}")
+axes.axhline(1, color="0.6", linewidth=1)
+axes.set_yticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
+axes.set(
+    xlabel="batch x length x channels",
+    title="Spirula's lead: one RTF layer, forward and backward, on 2 cores",
+)
+axes.spines[["top", "right"]].set_visible(False)
+axes.minorticks_off()
+axes.legend(frameon=False)
+figure.savefig(DOCS / "speed.png", dpi=100)
