@@ -12,6 +12,8 @@ from types import ModuleType
 
 import torch
 
+from spirula.ops.cpu import runtime
+
 
 def published(folder: Path) -> ModuleType:
     """The module `published_code` in this folder, which holds the authors' `rtf` and `snail`."""
@@ -63,6 +65,7 @@ def peak_bytes(call: Callable[[], object]) -> int:
         text = Path("/proc/self/status").read_text()
         return int(text.split(f"{field}:")[1].split()[0]) * 1024
 
+    runtime.spare.clear()
     ctypes.CDLL(None).malloc_trim(0)  # or earlier calls' freed memory would hide this one's
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")

@@ -77,3 +77,20 @@ def test_a_new_process_loads_kernels_from_disk():
         "print(len(stats.cache_hits), len(stats.cache_misses))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["1", "0"]
+
+
+def test_an_output_is_reused_only_after_its_last_view(monkeypatch):
+    monkeypatch.setattr(runtime, "spare", {})
+    monkeypatch.setattr(runtime, "_MOST_SPARE", 3 << 22)
+    shape = (1 << 20,)
+    view = runtime.output(shape, torch.float32).fill_(1).numpy()[5:]
+    address = view.ctypes.data - 20
+    assert runtime.output(shape, torch.float32, zeroed=True).data_ptr() != address
+    assert view.all()
+    del view
+    again = runtime.output(shape, torch.float32, zeroed=True)
+    assert again.data_ptr() == address
+    assert not again.any()
+    many = [runtime.output(shape, torch.float32) for _ in range(9)]
+    del many
+    assert len(runtime.spare) == 3

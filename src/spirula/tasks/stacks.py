@@ -10,7 +10,7 @@ from spirula.training import processes
 from spirula.training.options import Precision
 from spirula.training.runner import mixed_precision
 
-_WIDE = 384  # narrower blocks are faster in the fused float32 kernels
+_WIDE = 256  # narrower blocks gain too little over the fused float32 kernels
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -24,7 +25,11 @@ _CACHE_LINE = 64
 _HUGE_PAGE = 1 << 21
 _CYCLES_PER_THREAD = 500_000  # less work than this does not pay for waking a thread
 _MOST_KEPT = 1 << 25  # bytes of scratch for each thread
+_MOST_SPARE = 1 << 30
 
+# Freed outputs. Training makes the same ones again, and fresh pages can cost more than the work.
+spare: dict[int, Array] = {}
+_keys = itertools.count()
 _kept: dict[int, Array] = {}  # not threading.local, which OpenMP's threads lose after each call
 
 # Torch's OpenMP threads spin between its ops, so a pool of our own would fight them for cores.
@@ -125,9 +130,34 @@ def scratch(dtype: DTypeLike, *shapes: tuple[int, ...]) -> list[Array]:
 
 def output(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
     """A new float tensor. NumPy asks for huge pages, which are several times faster to touch."""
-    if math.prod(shape) * dtype.itemsize >= _HUGE_PAGE:
-        return torch.from_numpy(aligned(tuple(shape), f"f{dtype.itemsize}", zeroed))
-    return (torch.zeros if zeroed else torch.empty)(*shape, dtype=dtype, device="cpu")
+    if (size := math.prod(shape) * dtype.itemsize) < _HUGE_PAGE:
+        return (torch.zeros if zeroed else torch.empty)(*shape, dtype=dtype, device="cpu")
+    memory = _take(-(-size // _HUGE_PAGE) * _HUGE_PAGE)
+    values = np.ndarray(tuple(shape), f"f{dtype.itemsize}", memory)
+    if zeroed:
+        values.fill(0)
+    weakref.finalize(values, _give_back, memory).atexit = False  # it lives as long as the tensor
+    return torch.from_numpy(values)
+
+
+def _take(size: int) -> Array:
+    """A spare block of this size or, to keep the peak down, a new one after freeing as much."""
+    for key, memory in reversed(spare.copy().items()):
+        if len(memory) == size and spare.pop(key, None) is not None:
+            return memory
+    _free(size)
+    return aligned((size,), np.uint8)
+
+
+def _give_back(memory: Array) -> None:
+    spare[next(_keys)] = memory
+    _free(sum(map(len, spare.copy().values())) - _MOST_SPARE)
+
+
+def _free(size: int) -> None:
+    for key in spare.copy():
+        if size > 0:
+            size -= len(spare.pop(key, ()))
 
 
 def array(tensor: Tensor) -> Array:
