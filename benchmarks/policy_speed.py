@@ -3,8 +3,10 @@
 import json
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -139,25 +141,37 @@ def recurrent_ppo(
 
 
 def training(name: str, steps: int, seconds: float) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        # RecurrentPPO's critic cannot see the hidden task, so here ours does not either.
-        options = FitPolicy(
-            name, out=Path(folder), minutes=seconds / 120, blind_critic=True, quiet=True
-        )
-        fit_policy(options)
-        history = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+    """The lead with Adam, which is what RecurrentPPO has. Neither critic sees the hidden task."""
+    options = FitPolicy(name, out=Path(), minutes=seconds / 180, blind_critic=True, quiet=True)
     task = PolicyTask(make_environment(name), options.with_preset())
-    ours = (history[-1]["step"] - 1) * task.trials * steps / history[-1]["seconds"]
     theirs, parameters, curve = recurrent_ppo(task, steps, seconds)
     best = max(score for _, score in curve)
     their_time = next(spent for spent, score in curve if score == best)
-    our_time = next((row["seconds"] for row in history if row["validation_return"] >= best), np.nan)
-    rates = f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}x"
-    print_row([name, parameters, *rates, f"{best:.1f}", f"{our_time:.1f}", f"{their_time:.0f}"])
+    pauses, validate = [], PolicyTask.validate
+
+    def untimed(task: PolicyTask) -> dict[str, float]:
+        """As for RecurrentPPO, the clock stops while the policy is scored."""
+        start, figures = time.perf_counter(), validate(task)
+        pauses.append(time.perf_counter() - start)
+        return figures
+
+    for optimizer in ("soap", "adamw"):
+        with tempfile.TemporaryDirectory() as folder, patch.object(PolicyTask, "validate", untimed):
+            pauses.clear()
+            fit_policy(replace(options, out=folder, optimizer=optimizer))
+            history = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+        spent = [row["seconds"] - sum(pauses[:n]) for n, row in enumerate(history)]
+        ours = (history[-1]["step"] - 1) * task.trials * steps / spent[-1]
+        reached = (
+            t for t, row in zip(spent, history, strict=True) if row["validation_return"] >= best
+        )
+        rates = f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}x"
+        times = f"{next(reached, np.nan):.1f}", f"{their_time:.0f}"
+        print_row([f"{name}, {optimizer}", parameters, *rates, f"{best:.1f}", *times])
     return ours / theirs
 
 
-def main(reference: Path, seconds: float = 60) -> None:
+def main(reference: Path, seconds: float = 40) -> None:
     print_machine()
     print_row(["trials at once", "Spirula, steps a second", "published blocks", "lead"], True)
     leads = []

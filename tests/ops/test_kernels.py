@@ -261,3 +261,11 @@ def test_a_dropout_mask_drops_its_share_and_keeps_the_mean(chance):
     mask = ops.dropout_mask(torch.empty(301, 7, 99), chance)
     assert (mask == 0).float().mean() == pytest.approx(chance, abs=0.005)
     assert mask.mean() == pytest.approx(1, abs=0.01)
+
+
+@DTYPES
+@STEPS
+@pytest.mark.parametrize("scale", [1, 30])
+def test_append_gated(shape, scale, dtype):
+    tensors = torch.randn(shape, dtype=dtype), scale * torch.randn(*shape[:2], 38, dtype=dtype)
+    compare(ops.append_gated, tensors, tolerance=tolerance_of(dtype))

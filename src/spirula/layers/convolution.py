@@ -158,15 +158,12 @@ class DenseBlock(Layer):
         past, present = ops.linear(ops.working(x), self.weight).chunk(2, dim=2)
         joined, age, history = _join(state[0], past, lengths, reset)
         pre = present + self.bias + ops.delayed(joined, self.dilation, age)[:, self.dilation :]
-        return ops.clear_padding(self._append(x, pre), lengths), (history,)
+        return ops.clear_padding(ops.append_gated(x, pre), lengths), (history,)
 
     def _branch(self, x: Tensor, state: State) -> Tensor:
         check_state(state, (x.shape[0], self.dilation, 2 * self.filters))
         present = ops.linear(ops.working(x), self.weight[2 * self.filters :], self.bias)
-        return self._append(x, present + state[0][:, :1])
-
-    def _append(self, x: Tensor, pre: Tensor) -> Tensor:
-        return torch.cat([x, ops.cast(ops.gate(pre), x.dtype)], dim=2)
+        return ops.append_gated(x, present + state[0][:, :1])
 
 
 class TCBlock(Composite):

@@ -143,8 +143,8 @@ class Policy(nn.Module):
     def likelihood(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probabilities of actions under the actor's outputs, and the entropies."""
         if self.spaces.is_discrete:
-            logs = outputs.log_softmax(-1)
-            return logs.gather(-1, actions[..., None])[..., 0], -(logs.exp() * logs).sum(-1)
+            logs = outputs.movedim(-1, 0).log_softmax(0)  # torch is slow on a short last axis
+            return logs.gather(0, actions[None])[0], -(logs.exp() * logs).sum(0)
         normal = torch.distributions.Normal(outputs, self.log_spread.exp(), validate_args=False)
         return normal.log_prob(actions).sum(-1), normal.entropy().sum(-1)
 

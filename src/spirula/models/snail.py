@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
 from spirula import ops
@@ -37,7 +36,7 @@ class FilterBlock(Composite):
 
     def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
         filtered = through(self.rtf, ops.linear(x, self.project.weight, self.project.bias))
-        return torch.cat([x, ops.cast(ops.gate(filtered), x.dtype)], dim=2)
+        return ops.append_gated(x, filtered)
 
 
 class SNAIL(Composite):

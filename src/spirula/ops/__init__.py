@@ -15,11 +15,12 @@ from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm
 from spirula.ops.precision import cast, wide_dtype, widen, working, working_dtype
 from spirula.ops.reference.masks import ages, clear_padding, recent
 from spirula.ops.reference.snail import attend_apart, delayed, gate
-from spirula.ops.snail import attend, dense_stack, short_convolution
+from spirula.ops.snail import append_gated, attend, dense_stack, short_convolution
 from spirula.ops.stepwise import dropout_mask, linear, mix, pooled_convolution
 
 __all__ = [
     "ages",
+    "append_gated",
     "attend",
     "attend_apart",
     "backend",

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from spirula.ops.cpu import attention, dense
+from spirula.ops.cpu import attention, dense, gate
 from spirula.ops.cpu import short_convolution as short
 from spirula.ops.dispatch import Route, choose, tuned
 from spirula.ops.portable import attention as portable
@@ -15,6 +15,13 @@ _short_convolution = tuned(
     short.backward,
     differentiable=3,
     outputs_like=lambda x, *_: x.new_empty(x.shape),
+)
+_append_gated = tuned(
+    reference.append_gated,
+    gate.forward,
+    gate.backward,
+    differentiable=2,
+    outputs_like=lambda x, pre: x.new_empty(gate.output_shape(x, pre)),
 )
 _dense_stack = tuned(
     reference.dense_stack,
@@ -37,6 +44,12 @@ def short_convolution(x: Tensor, taps: Tensor, bias: Tensor, age: Tensor | None 
     """x (batch, time, channels) with causal taps (lags, channels). `age` counts steps from rest."""
     signal, op = working(x), _short_convolution if x.numel() else reference.short_convolution
     return cast(op(signal, cast(taps, signal.dtype), cast(bias, signal.dtype), age), x.dtype)
+
+
+def append_gated(x: Tensor, pre: Tensor) -> Tensor:
+    """x (..., channels), and then the tanh of one half of `pre` times the sigmoid of the other."""
+    signal, op = working(x), _append_gated if x.numel() else reference.append_gated
+    return cast(op(signal, cast(pre, signal.dtype)), x.dtype)
 
 
 def dense_stack(

@@ -14,6 +14,10 @@ def gate(pre: Tensor) -> Tensor:
     return value.tanh() * opening.sigmoid()
 
 
+def append_gated(x: Tensor, pre: Tensor) -> Tensor:
+    return torch.cat([x, gate(pre)], dim=-1)
+
+
 def delayed(x: Tensor, steps: int, age: Tensor | None) -> Tensor:
     """x (batch, time, channels), later by `steps`. `age` counts the steps since each row's rest."""
     late = x.roll(steps, 1)
@@ -38,7 +42,7 @@ def dense_stack(
     for layer, bias in enumerate(biases.unbind()):
         size = 2 * bias.shape[0] * x.shape[2]
         past, present = F.linear(x, weights[used : used + size].view(-1, x.shape[2])).chunk(2, -1)
-        x = torch.cat([x, gate(present + bias + delayed(past, dilation << layer, age))], dim=2)
+        x = append_gated(x, present + bias + delayed(past, dilation << layer, age))
         used += size
     return x
 
