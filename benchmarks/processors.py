@@ -1,4 +1,4 @@
-"""The kernels compiled for this processor, for AVX2 only, and for a generic one: speed and agreement.
+"""The kernels compiled for this processor, for AVX2 only, and for a generic one.
 
 Torch's own code is not limited, so its times are the same throughout.
 """
