@@ -5,7 +5,17 @@ import torch
 from helpers import assert_near, random_masks, trained, unstable_rtf
 from torch import func, nn
 
-from spirula import RTF, AttentionBlock, CausalConv1d, Sequential, SignalModel, Stream, TCBlock
+from spirula import (
+    RTF,
+    AttentionBlock,
+    CausalConv1d,
+    Classifier,
+    LanguageModel,
+    Sequential,
+    SignalModel,
+    Stream,
+    TCBlock,
+)
 
 LAYERS = {
     "stable": lambda: trained(RTF(4, 3, 8, num_a=2)),
@@ -135,3 +145,24 @@ def test_second_and_batched_derivatives(layer):
 def test_another_device_takes_the_reference(layer):
     y = EveryWay(layer.to("meta"))(torch.empty(2, 10, 4, device="meta"))
     assert (y.shape, y.device.type) == ((2, 21, 4), "meta")
+
+
+@pytest.mark.parametrize("kind", ["classifier", "language"])
+def test_the_stacks_compile_export_and_take_half_types(kind):
+    sizes = {"width": 6, "blocks": 1, "state_size": 2}
+    if kind == "language":
+        model, x = trained(LanguageModel(9, **sizes)), torch.randint(9, (2, 20))
+    else:
+        model, x = trained(Classifier(2, "abc", **sizes)), torch.randn(2, 20, 2)
+    torch.compiler.reset()
+    results = []
+    for function in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        y = function(x, torch.tensor([20, 7]))
+        gradients = torch.autograd.grad(y.square().sum(), list(model.parameters()))
+        results.append(torch.cat([part.flatten() for part in (y, *gradients)]))
+    assert_near(*results, 1e-5)
+    expected = model.eval()(x)
+    assert_near(torch.export.export(model, (x,)).module()(x), expected, 1e-4)
+    half = model.bfloat16()(x.bfloat16() if x.is_floating_point() else x)
+    assert half.dtype == torch.bfloat16
+    assert_near(half, expected, 0.05)
