@@ -11,10 +11,10 @@ from spirula.ops.filters import (
     stable_denominator,
     times_denominator,
 )
-from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm
+from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm, process_count
 from spirula.ops.precision import cast, wide_dtype, widen, working, working_dtype
 from spirula.ops.reference.masks import ages, clear_padding, recent
-from spirula.ops.reference.snail import attend_apart, delayed, gate
+from spirula.ops.reference.snail import attend_apart, delayed
 from spirula.ops.snail import append_gated, attend, dense_stack, short_convolution
 from spirula.ops.stepwise import dropout_mask, linear, mix, pooled_convolution
 
@@ -33,7 +33,6 @@ __all__ = [
     "dropout_mask",
     "folded_kernel",
     "frozen_batch_norm",
-    "gate",
     "has_values",
     "impulse_response",
     "is_stable",
@@ -42,6 +41,7 @@ __all__ = [
     "mix",
     "montel_denominator",
     "pooled_convolution",
+    "process_count",
     "recent",
     "recur",
     "short_convolution",

@@ -28,6 +28,10 @@ _batch_norm = tuned(
 )
 
 
+def process_count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
 class _SumOverProcesses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -50,7 +54,7 @@ def batch_norm(
     """x normalised, and its mean and variance, over the real steps of every process's batch."""
     signal = working(x)
     given = signal, cast(weight, signal.dtype), cast(bias, signal.dtype), lengths
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    if process_count() > 1:
         y, mean, variance = reference.pooled_batch_norm(*given, _SumOverProcesses.apply)
     else:
         y, mean, variance = (_batch_norm if x.numel() else reference.batch_norm)(*given)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from spirula.ops.cpu import attention, dense, gate
 from spirula.ops.cpu import short_convolution as short
-from spirula.ops.dispatch import Route, choose, tuned
+from spirula.ops.dispatch import Route, choose, joined, tuned
 from spirula.ops.portable import attention as portable
 from spirula.ops.precision import cast, working
 from spirula.ops.reference import snail as reference
@@ -31,7 +31,8 @@ _dense_stack = tuned(
     outputs_like=dense.outputs_like,
     keeps=True,
 )
-_attend = tuned(
+_attend = joined(
+    "cpu",
     reference.attend,
     attention.forward,
     attention.backward,
@@ -67,7 +68,7 @@ def attend(qkv: Tensor, first: Tensor, heads: int, key_size: int, sees_all: bool
     `sees_all` promises that every step is a query, and that `first` is all zeros.
     """
     given = working(qkv), first, heads, key_size
-    if not first.numel():
-        return cast(reference.attend(*given), qkv.dtype)
-    is_portable = choose("attend", given) is Route.TORCH
-    return cast(portable.attend(*given, sees_all) if is_portable else _attend(*given), qkv.dtype)
+    route = choose("attend", given) if first.numel() else Route.REFERENCE
+    if route is Route.TORCH:
+        return cast(portable.attend(*given, sees_all), qkv.dtype)
+    return cast((_attend if route is Route.NUMBA else reference.attend)(*given), qkv.dtype)

@@ -53,11 +53,9 @@ def mix(
     outer: Tensor | None = None, *, gelu: bool,
 ) -> Tensor:  # fmt: skip
     """The end of a residual block. `outer` may be (batch, 1, channels), shared over time."""
-    if _is_full(x):
-        hidden = cast(hidden, x.dtype)
-    rest = [t if t is None else cast(t, hidden.dtype) for t in (inner, outer)]
-    op = _mix if _is_full(x) else reference.mix
-    y = op(x, hidden, cast(weight, hidden.dtype), cast(bias, hidden.dtype), rest[0], rest[1], gelu)
+    op, dtype = (_mix, x.dtype) if _is_full(x) else (reference.mix, hidden.dtype)
+    inner, outer = (mask if mask is None else cast(mask, dtype) for mask in (inner, outer))
+    y = op(x, cast(hidden, dtype), cast(weight, dtype), cast(bias, dtype), inner, outer, gelu)
     return cast(y, x.dtype)
 
 

@@ -8,11 +8,16 @@ from torch import nn
 from spirula.errors import SpirulaError, check_count, require
 from spirula.files import atomic_path
 from spirula.layers import RTF, AttentionBlock
+from spirula.models import Classifier, SignalModel
 from spirula.models.folder import Location, open_as
 from spirula.stream.lowering import whole_graphs
 from spirula.stream.stream import freeze
 
 _LONGEST_BLOCK, _LARGEST_FILE = 16384, 2**31 - 1
+_FACTS: dict[type, tuple[str, ...]] = {  # kept in the file's metadata
+    SignalModel: ("inputs", "targets", "sample_rate"),
+    Classifier: ("labels", "sample_rate"),
+}
 
 
 def export_onnx(
@@ -40,18 +45,9 @@ def export_onnx(
         raise SpirulaError("Cannot export this model: it has no layer.")
     with atomic_path(Path(out), overwrite) as temporary:
         proto = to_onnx(graphs, block, None if table is None else table.double().numpy(force=True))
-        facts = {
-            name: getattr(frozen, name, None)
-            for name in ("inputs", "targets", "labels", "sample_rate")
-        }
-        set_model_props(
-            proto,
-            {
-                name: json.dumps(value)
-                for name, value in facts.items()
-                if isinstance(value, list | int) and value
-            },
-        )
+        names = _FACTS.get(type(frozen), ())
+        facts = {name: getattr(frozen, name) for name in names}
+        set_model_props(proto, {name: json.dumps(value) for name, value in facts.items() if value})
         if sum(len(constant.raw_data) for constant in proto.graph.initializer) > _LARGEST_FILE:
             raise SpirulaError("Cannot export this model: it passes ONNX's limit of 2 GiB.")
         temporary.write_bytes(proto.SerializeToString())

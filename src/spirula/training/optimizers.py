@@ -9,6 +9,7 @@ from spirula.layers import RTF
 from spirula.training.options import Optimizer
 from spirula.training.soap import SOAP
 
+_LARGEST_NORM = 1.0  # of the gradient
 _LARGEST_SIDE = 256  # rotating a longer side costs more time than it saves
 
 
@@ -20,7 +21,6 @@ def make_optimizer(
     *,
     filter_rate: float | None = None,
     filter_decay: float = 0.0,
-    clip: float = 1.0,
 ) -> torch.optim.Optimizer:
     """Only matrices decay, and filters have settings of their own. The gradient is clipped."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -41,7 +41,7 @@ def make_optimizer(
         optimizer = torch.optim.AdamW(groups, rate, fused=True)
 
     def clip_gradient(*_: object) -> None:
-        nn.utils.clip_grad_norm_(weights, clip, foreach=True)
+        nn.utils.clip_grad_norm_(weights, _LARGEST_NORM, foreach=True)
 
     optimizer.register_step_pre_hook(clip_gradient)
     return optimizer

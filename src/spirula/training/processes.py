@@ -11,20 +11,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
+from spirula.ops import process_count
 
 Rows = TypeVar("Rows", bound=Any)
 
 
-def count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
 def index() -> int:
-    return dist.get_rank() if count() > 1 else 0
+    return dist.get_rank() if process_count() > 1 else 0
 
 
 def own_slice() -> slice:
-    return slice(index(), None, count())
+    return slice(index(), None, process_count())
 
 
 def own(rows: Rows) -> Rows:
@@ -34,9 +31,10 @@ def own(rows: Rows) -> Rows:
 
 
 def own_batch(rows: Rows) -> Rows:
-    if len(rows) < count():
+    if len(rows) < process_count():
         raise SpirulaError(
-            f"A batch of {len(rows)} cannot be shared among {count()} processes. Make it larger."
+            f"A batch of {len(rows)} cannot be shared among {process_count()} processes. "
+            "Make it larger."
         )
     return own(rows)
 
@@ -44,14 +42,14 @@ def own_batch(rows: Rows) -> Rows:
 def total(value: Tensor) -> Tensor:
     """The sum over processes, without a gradient."""
     value = value.detach().clone()
-    if count() > 1:
+    if process_count() > 1:
         dist.all_reduce(value)
     return value
 
 
 def mean(values: Tensor) -> Tensor:
     """The mean of every process's values. Its gradient is this process's part of the whole."""
-    if count() == 1:
+    if process_count() == 1:
         return values.mean()
     part = values.sum()
     whole, size = total(torch.stack([part, part.new_full((), values.numel())]))
@@ -61,7 +59,7 @@ def mean(values: Tensor) -> Tensor:
 
 def synchronize(model: nn.Module) -> None:
     """Add up the gradients, and give every process the first one's buffers."""
-    if count() > 1:
+    if process_count() > 1:
         _sum_in_place(weight.grad for weight in model.parameters() if weight.grad is not None)
         for buffer in model.buffers():
             if buffer.is_floating_point():

@@ -163,7 +163,7 @@ def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
             )
             if progress.step:  # the first step may compile kernels
                 progress.seconds += time.monotonic() - clock
-            if options.minutes and processes.count() > 1:  # all must agree on when to stop
+            if options.minutes and accelerator.num_processes > 1:  # all must agree on when to stop
                 progress.seconds = broadcast_object_list([progress.seconds])[0]
             progress.step, clock = progress.step + 1, time.monotonic()
             if int(fraction() * task.validations) > int(done * task.validations):

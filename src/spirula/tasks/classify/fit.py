@@ -22,10 +22,11 @@ from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.errors import SpirulaError
 from spirula.models import Classifier
 from spirula.models.folder import open_as
+from spirula.stream.runners import first_weight
 from spirula.tasks.classify.sizing import MANY, build, is_small_set, with_defaults
 from spirula.tasks.classify.use import check_example, collate, score
 from spirula.tasks.options import FitClassify
-from spirula.tasks.stacks import device_of, products_in
+from spirula.tasks.stacks import products_in
 from spirula.training import processes
 from spirula.training.optimizers import cosine, make_optimizer
 from spirula.training.runner import Step, check_options, seeded, train
@@ -67,11 +68,10 @@ def _needs_places(task: "ClassifyTask", options: FitClassify) -> bool:
             brief = dataclasses.replace(
                 options, steps=steps, minutes=None, epochs=None, **quiet, **recipe
             )
-            trial = ClassifyTask(training, held_out, brief)
+            trial = ClassifyTask(training, [], brief)
             trial.validations = 1
             train(trial, brief)
-        trial.model.eval()
-        losses.append(trial.validate()["validation_loss"])
+        losses.append(score(trial.model.eval(), held_out)[1])
     return losses[1] < _CLEARLY_LOWER * losses[0]
 
 
@@ -159,7 +159,7 @@ class ClassifyTask:
             return {}
         confusion, loss = score(self.model, processes.own(self.held_out))
         sums = torch.tensor(
-            [confusion.trace(), loss, confusion.sum()], device=device_of(self.model)
+            [confusion.trace(), loss, confusion.sum()], device=first_weight(self.model).device
         )
         right, loss, count = processes.total(sums).tolist()
         return {"validation_error": 1 - right / count, "validation_loss": loss / count}

@@ -15,8 +15,9 @@ from spirula.data.tokens import Ids, find_tokenizer, read_tokens
 from spirula.errors import SpirulaError
 from spirula.models import LanguageModel
 from spirula.models.folder import open_as
+from spirula.stream.runners import first_weight
 from spirula.tasks.options import FitText
-from spirula.tasks.stacks import check_step_size, device_of, products_in
+from spirula.tasks.stacks import check_step_size, products_in
 from spirula.tasks.text.use import score, token_losses
 from spirula.training import processes
 from spirula.training.optimizers import make_optimizer, rise_and_fall
@@ -108,6 +109,6 @@ class TextTask:
     def validate(self) -> dict[str, float]:
         stride = self.options.context * math.ceil(len(self.held_out) / _MOST_VALIDATED)
         starts = processes.own(range(0, len(self.held_out) - 1, stride))
-        sums = score(self.model, self.held_out, starts).float().to(device_of(self.model))
+        sums = score(self.model, self.held_out, starts).float().to(first_weight(self.model).device)
         loss, count = processes.total(sums).tolist()
         return {"validation_loss": loss / count}
