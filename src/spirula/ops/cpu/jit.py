@@ -1,7 +1,9 @@
 """How kernels are compiled and cached."""
 
 import contextlib
+import functools
 import logging
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -16,8 +18,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they can do without Numba's atomic reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_OPS = sorted(Path(__file__).parents[1].rglob("*.py"))
-_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _OPS))
+_OPS = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^from spirula\.ops\.([\w.]+) import (\w*)", re.MULTILINE)
+_NEVER_COMPILED = ("jit.py", "runtime.py", "segments.py")
 
 
 class _FirstCompilation(event.Listener):  # type: ignore[misc]
@@ -39,10 +42,28 @@ class _FirstCompilation(event.Listener):  # type: ignore[misc]
 event.register("numba:compile", _FirstCompilation())
 
 
+@functools.cache
+def _sources(path: Path) -> frozenset[Path]:
+    """This file and the files under ops/ that it imports code or constants from."""
+    found = {path}
+    for module, name in _IMPORT.findall(path.read_text(encoding="utf-8")):
+        imported = _OPS.joinpath(*module.split("."))
+        imported = (imported / name if imported.is_dir() else imported).with_suffix(".py")
+        if imported.is_file() and imported.name not in _NEVER_COMPILED:
+            found |= _sources(imported)
+    return frozenset(found)
+
+
+@functools.cache
+def _checksum(file: str) -> int:
+    sources = b"".join(path.read_bytes() for path in sorted(_sources(Path(file))))
+    return zlib.crc32(repr(_OPTIONS).encode() + sources)
+
+
 def kernel(function: Function) -> Function:
     """Compile an entry point that Python calls, and cache it on disk."""
     # Numba notices edits to the entry point's own file only; the name covers what it calls.
-    function.__qualname__ += f"_{_SOURCES:08x}"
+    function.__qualname__ += f"_{_checksum(function.__code__.co_filename):08x}"
     compiled = numba.njit(**_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable
         compiled.enable_caching()
