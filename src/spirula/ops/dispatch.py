@@ -105,8 +105,8 @@ def on_triton(module: str, like: ModuleType) -> dict[str, Any]:
 def tuned(
     reference: Function, forward: Callable[..., Any], backward: Callable[..., Any], **traits: Any
 ) -> Function:
-    """An op that has CPU kernels, and is its reference elsewhere. `traits` are `joined`'s."""
-    kernels = joined("cpu", reference, forward, backward, **traits)
+    """An op that has CPU kernels, and is its reference elsewhere. See `make_autograd_op`."""
+    kernels = make_autograd_op("cpu", reference, forward, backward, **traits)
 
     def op(*arguments: Any) -> Any:
         return (kernels if choose("", arguments) is Route.NUMBA else reference)(*arguments)
@@ -114,7 +114,7 @@ def tuned(
     return cast(Function, op)
 
 
-def joined(
+def make_autograd_op(
     family: str,
     reference: Function,
     forward: Callable[..., Any],

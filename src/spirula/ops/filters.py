@@ -11,7 +11,7 @@ from torch import Tensor
 from spirula.ops.cpu import convolution, denominator, recurrence
 from spirula.ops.cpu import folded_kernel as folding
 from spirula.ops.cpu.runtime import expect
-from spirula.ops.dispatch import Route, choose, joined, on_triton, tuned
+from spirula.ops.dispatch import Route, choose, make_autograd_op, on_triton, tuned
 from spirula.ops.portable import convolution as by_fft
 from spirula.ops.portable import filters as portable
 from spirula.ops.precision import cast, widen, working, working_dtype
@@ -28,8 +28,8 @@ def _routes(
     """An op's reference, and its kernels in the files of one name under `cpu/` and `gpu/`."""
     return {
         Route.REFERENCE: plain,
-        Route.NUMBA: joined("cpu", plain, cpu.forward, cpu.backward, **traits),
-        Route.TRITON: joined(
+        Route.NUMBA: make_autograd_op("cpu", plain, cpu.forward, cpu.backward, **traits),
+        Route.TRITON: make_autograd_op(
             "triton", plain, **on_triton(cpu.__name__.split(".")[-1], cpu), **traits
         ),
     }
@@ -43,7 +43,9 @@ def _convolve_any_type(
 
 _LIKE_X: dict[str, Any] = {"differentiable": 2, "outputs_like": lambda x, *_: x.new_empty(x.shape)}
 _CONVOLVE = _routes(_convolve_any_type, convolution, **_LIKE_X) | {
-    Route.TORCH: joined("torch", _convolve_any_type, by_fft.forward, by_fft.backward, **_LIKE_X)
+    Route.TORCH: make_autograd_op(
+        "torch", _convolve_any_type, by_fft.forward, by_fft.backward, **_LIKE_X
+    )
 }
 _STABLE_DENOMINATOR = _routes(
     reference.stable_denominator,

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from spirula.ops.cpu import attention, dense, gate
 from spirula.ops.cpu import short_convolution as short
-from spirula.ops.dispatch import Route, choose, joined, tuned
+from spirula.ops.dispatch import Route, choose, make_autograd_op, tuned
 from spirula.ops.portable import attention as portable
 from spirula.ops.precision import cast, working
 from spirula.ops.reference import snail as reference
@@ -31,7 +31,7 @@ _dense_stack = tuned(
     outputs_like=dense.outputs_like,
     keeps=True,
 )
-_attend = joined(
+_attend = make_autograd_op(
     "cpu",
     reference.attend,
     attention.forward,
