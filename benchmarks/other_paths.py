@@ -26,8 +26,9 @@ from spirula import (
     load,
     save,
 )
-from spirula.data.records import read_record, write_blocks
+from spirula.data.records import read_record
 from spirula.data.sequences import read_examples
+from spirula.data.writers import write_blocks
 from spirula.tasks.plain_fft import PlainFFT
 
 Call = Callable[[], object]

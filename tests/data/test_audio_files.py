@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from spirula.data import audio
-from spirula.data.records import is_audio, read_record, sample_rate, write_blocks
+from spirula.data import writers
+from spirula.data.records import is_audio, read_record, sample_rate
+from spirula.data.writers import write_blocks
 from spirula.errors import SpirulaError
 
 SAMPLES = np.random.default_rng(0).integers(-(2**15), 2**15, (20_000, 2)) / 2**15
@@ -61,7 +62,7 @@ def test_written_audio_never_clips(tmp_path):
 
 
 def test_a_wav_cannot_outgrow_its_header(tmp_path, monkeypatch):
-    monkeypatch.setattr(audio, "MAX_WAV_BYTES", 100)
+    monkeypatch.setattr(writers, "MAX_WAV_BYTES", 100)
     with pytest.raises(SpirulaError, match=r"a\.wav would pass"):
         write_blocks(tmp_path / "a.wav", ["l", "r"], [SAMPLES], sample_rate=8000)
     assert not list(tmp_path.iterdir())

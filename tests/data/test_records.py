@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from spirula.data import records
-from spirula.data.records import parse_rows, read_blocks, read_record, sample_rate, write_blocks
+from spirula.data.records import parse_rows, read_blocks, read_record, sample_rate
+from spirula.data.writers import write_blocks
 from spirula.errors import SpirulaError
 
 

@@ -1,7 +1,7 @@
 """WAV and FLAC files. A row is one sample of every channel, with full scale at 1."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,12 @@ import soundfile
 from numpy.typing import NDArray
 
 from spirula.data.memory import check_memory
-from spirula.data.selection import Block, Rows, check_finite, check_unclipped
+from spirula.data.selection import Block, Rows, check_finite
 from spirula.data.tree import File
 from spirula.errors import SpirulaError
 
 READ_ROWS = 1 << 16
 _WHOLE = {"PCM_16": ("int16", 2.0**-15), "PCM_24": ("int32", 2.0**-31)}
-MAX_WAV_BYTES = 2**32 - 2**16  # the format counts bytes in 32 bits, its header included
 UNKNOWN_SIZE = 0x7FFF0000  # a program that writes to a pipe declares at least this many bytes
 
 
@@ -49,27 +48,6 @@ def read_audio(path: Path, rows: Rows) -> Iterator[Block]:
             if stored == "float64":
                 check_finite(path, "the audio", block, first)
             yield block * scale if scale else block
-
-
-def write_audio(
-    path: Path, channels: int, blocks: Iterable[NDArray[Any]], rate: int, destination: Path
-) -> int:
-    """WAV gets floats, and FLAC 24 bits. Messages name `destination`, as the user does."""
-    count, is_flac = 0, path.suffix.lower() == ".flac"
-    try:
-        with soundfile.SoundFile(
-            path, "w", rate, channels, "PCM_24" if is_flac else "FLOAT"
-        ) as audio:
-            for block in blocks:
-                if is_flac:
-                    check_unclipped(block, count, "write a .wav file, whose floats cannot")
-                elif 4 * channels * (count + len(block)) > MAX_WAV_BYTES:
-                    raise SpirulaError(f"{destination} would pass the 4 GiB that WAV can hold.")
-                audio.write(block.astype(np.float32, copy=False))
-                count += len(block)
-    except soundfile.LibsndfileError as error:
-        raise SpirulaError(f"Cannot write {destination}: {error.error_string}") from error
-    return count
 
 
 def read_recording(file: File) -> tuple[NDArray[np.float32], int]:

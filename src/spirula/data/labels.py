@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spirula.data.table import as_text
+from spirula.data.writers import as_text
 from spirula.errors import SpirulaError
 from spirula.files import atomic_path, system_errors
 

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Literal, cast
@@ -10,7 +10,7 @@ from typing import Literal, cast
 import numpy as np
 
 from spirula.data.header import NUMBER, find_header
-from spirula.data.selection import Block, check_finite, check_unclipped
+from spirula.data.selection import Block, check_finite
 from spirula.errors import SpirulaError
 
 Raw = Literal["f32le", "s16le"]
@@ -63,21 +63,6 @@ def read_lines(
             is_first = False
         count += len(rows)
         yield np.array(rows).reshape(-1, len(chosen))
-
-
-def write_pipe(pipe: BufferedIOBase, blocks: Iterable[Block], raw: Raw | None) -> int:
-    count = 0
-    for block in blocks:
-        if raw is None:
-            pipe.write("".join(",".join(map(repr, row)) + "\n" for row in block.tolist()).encode())
-        elif raw == "f32le":
-            pipe.write(block.astype("<f4").tobytes())
-        else:
-            check_unclipped(block, count, "use f32le")
-            pipe.write((block * 32768).round().clip(max=32767).astype("<i2").tobytes())
-        pipe.flush()
-        count += len(block)
-    return count
 
 
 def _arriving_lines(pipe: BufferedIOBase) -> Iterator[list[str]]:

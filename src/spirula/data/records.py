@@ -1,4 +1,4 @@
-"""Read and write records: time series in tables, files of arrays and audio.
+"""Read records: time series in tables, files of arrays and audio.
 
 Each format's module is imported on use, so that nobody waits for another format's library.
 """
@@ -6,14 +6,13 @@ Each format's module is imported on use, so that nobody waits for another format
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from spirula.data.selection import Block, Rows
+from spirula.data.writers import write_blocks as write_blocks
 from spirula.errors import SpirulaError, check_count
-from spirula.files import atomic_path, system_errors
+from spirula.files import system_errors
 
 TABLES = (".csv", ".tsv", ".txt", ".xlsx")
 ARRAYS = (".mat", ".npz")
@@ -50,32 +49,6 @@ def read_record(path: Path, columns: Sequence[str] | None, rows: slice = slice(N
         if size > MAX_BYTES:
             raise too_large
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-
-
-def write_blocks(
-    path: Path,
-    names: Sequence[str],
-    blocks: Iterable[NDArray[Any]],
-    *,
-    sample_rate: int | None = None,
-    overwrite: bool = False,
-) -> int:
-    """Write (time, len(names)) blocks to a table or an audio file, and return the row count."""
-    suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", *AUDIO):
-        raise SpirulaError(f"Cannot write {path}: its name must end in .csv, .tsv, .wav or .flac.")
-    if suffix in AUDIO and sample_rate is None:
-        raise SpirulaError(f"Cannot write {path} without a sample rate; write .csv or .tsv.")
-    blocks = _check_shapes(path, blocks, len(names))
-    with system_errors("write", path), atomic_path(path, overwrite) as temporary:
-        if suffix in AUDIO:
-            from spirula.data.audio import write_audio
-
-            rate = check_count("sample_rate", sample_rate)
-            return write_audio(temporary, len(names), blocks, rate, destination=path)
-        from spirula.data.table import write_table
-
-        return write_table(temporary, names, blocks, "," if suffix == ".csv" else "\t")
 
 
 def is_audio(path: Path) -> bool:
@@ -164,10 +137,3 @@ def _check_file(path: Path) -> None:
         with path.open("rb") as file:
             if not file.read(1):
                 raise SpirulaError(f"{path} is empty.")
-
-
-def _check_shapes(path: Path, blocks: Iterable[NDArray[Any]], width: int) -> Iterator[NDArray[Any]]:
-    for block in blocks:
-        if block.shape[1:] != (width,):
-            raise SpirulaError(f"{path} takes blocks of shape (time, {width}), not {block.shape}.")
-        yield block

@@ -74,12 +74,3 @@ def check_finite(path: Path, label: str, block: Block, first: int) -> None:
             f"{path} has {block[row, channel]} in {where} at data row {first + row}, "
             "which is not a finite number."
         )
-
-
-def check_unclipped(block: Block, first: int, remedy: str) -> None:
-    """Refuse samples that an integer format would clip."""
-    if (beyond := ~(np.abs(block) <= 1)).any():
-        row, channel = np.argwhere(beyond)[0]
-        raise SpirulaError(
-            f"Output sample {first + row} is {block[row, channel]:.4g}, which would clip; {remedy}."
-        )

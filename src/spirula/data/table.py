@@ -1,4 +1,4 @@
-"""Text tables, read and written in constant memory.
+"""Text tables, read in constant memory.
 
 NumPy parses each regular stretch of lines in one call. Any other stretch is read cell by cell,
 which decides what is allowed and words the errors.
@@ -7,14 +7,13 @@ which decides what is allowed and words the errors.
 import csv
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from spirula.data.header import HEAD_LINES, NUMBER, Header, find_header, split_cells
 from spirula.data.selection import Block, Rows
@@ -37,32 +36,6 @@ def read_table(path: Path, columns: Sequence[str], rows: Rows) -> Iterator[Block
             yield from _Reader(path, header, rows).blocks(file)
         except csv.Error as error:
             raise SpirulaError(f"{path} is not a text table: {error}.") from error
-
-
-def write_table(
-    path: Path, names: Sequence[str], blocks: Iterable[NDArray[Any]], separator: str
-) -> int:
-    count = 0
-    with path.open("w", encoding="utf-8", newline="") as file:
-        safe = [as_text(name) for name in names]
-        plain = all(re.fullmatch(r"[^,;|\s]+", name) for name in safe)
-        csv.writer(
-            file,
-            delimiter=separator,
-            lineterminator="\n",
-            quoting=csv.QUOTE_MINIMAL if plain else csv.QUOTE_ALL,
-        ).writerow(safe)
-        for block in blocks:
-            number = "%.9g" if block.itemsize <= 4 else "%r"  # enough digits to read back exactly
-            line = separator.join([number] * len(names)) + "\n"
-            file.write(line * len(block) % tuple(block.ravel().tolist()))
-            count += len(block)
-    return count
-
-
-def as_text(cell: str) -> str:
-    """Mark a cell that a spreadsheet would otherwise run as a formula."""
-    return f"'{cell}" if re.match(r"\s*[=+\-@]", cell) else cell
 
 
 @dataclass

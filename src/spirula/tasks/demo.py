@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from spirula.data import records, resonator
+from spirula.data import resonator, writers
 from spirula.errors import check_count
 from spirula.layers import RTF
 from spirula.models.folder import check_unused
@@ -42,7 +42,7 @@ def demo(out: Path | None, steps: int) -> Outcome:
     check_unused(out, "remove it")
     data, test_rows = out / "resonator.csv", f"{_TRAINING_ROWS}:"
     record = resonator.simulate(_TRAINING_ROWS + _TEST_ROWS, seed=0)
-    records.write_blocks(data, ["force", "position"], [record])
+    writers.write_blocks(data, ["force", "position"], [record])
     rows = f":{_TRAINING_ROWS}"
     model = fit_signal(
         FitSignal(data, ("force",), ("position",), rows, out=out / "model", steps=steps)

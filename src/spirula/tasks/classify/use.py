@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from spirula.data import pipes
+from spirula.data import pipes, writers
 from spirula.data.labels import write_predictions
 from spirula.data.memory import check_memory
 from spirula.data.sequences import TABLES, Example, read_examples
@@ -51,7 +51,7 @@ def run_classifier(
     """
     model, is_pipe = open_as(Classifier, model).eval(), [str(end) == "-" for end in (data, out)]
     if all(is_pipe):
-        return pipes.write_pipe(pipes.standard("stdout"), _running_answers(model, raw), None)
+        return writers.write_pipe(pipes.standard("stdout"), _running_answers(model, raw), None)
     if any(is_pipe) or raw:
         raise SpirulaError("A classifier runs from a file to a file, or from a pipe to a pipe.")
     answers = (

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spirula.data import pipes, records
+from spirula.data import pipes, records, writers
 from spirula.data.pairs import Pair
 from spirula.data.selection import Block
 from spirula.errors import SpirulaError, check_choice, check_count
@@ -151,9 +151,9 @@ def run_signal(
         return _checked(stream.chunk(x[None])[0], data)
 
     if out == _PIPE:
-        return pipes.write_pipe(stdout, map(answer, blocks), raw)
+        return writers.write_pipe(stdout, map(answer, blocks), raw)
     names, rate = _output_names(model), records.sample_rate(data) or model.sample_rate
-    return records.write_blocks(
+    return writers.write_blocks(
         out, names, map(answer, blocks), sample_rate=rate, overwrite=overwrite
     )
 
