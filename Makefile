@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ARM ?= build/arm
+ARM_TESTS ?= tests/ops tests/test_law.py
 
-.PHONY: demo test bench gpu-check
+.PHONY: demo test test-arm bench gpu-check
 
 demo: .venv/.ready
 	$(BIN)/spirula demo
@@ -11,6 +13,12 @@ test: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
+
+# The kernel tests and the law as aarch64 code, under QEMU. It needs Debian's apt, and is slow.
+# ARM is the folder that keeps the set-up (6 GB), and ARM_TESTS holds pytest's arguments.
+test-arm:
+	PYTHON=$(PYTHON) tests/arm/setup.sh "$(ARM)"
+	PYTHONPATH="$(CURDIR)/src" "$(ARM)/python" -m pytest -q $(ARM_TESTS)
 
 # REFERENCE is a folder whose published_code.py loads the authors' code: see docs/results.md.
 bench: .venv/.ready
