@@ -1,15 +1,20 @@
+import errno
+import importlib.util
 import os
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_near, random_masks, trained
 
-from spirula import RTF
-from spirula.ops.cpu import runtime
+from spirula import RTF, AttentionBlock, TCBlock
+from spirula.layers import ShortConv
+from spirula.models.block import Block
+from spirula.ops.cpu import jit, runtime
 
 
 def everything(layer, x, *masks):
@@ -79,18 +84,55 @@ def test_a_new_process_loads_kernels_from_disk():
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["1", "0"]
 
 
-def test_an_output_is_reused_only_after_its_last_view(monkeypatch):
-    monkeypatch.setattr(runtime, "spare", {})
-    monkeypatch.setattr(runtime, "_MOST_SPARE", 3 << 22)
-    shape = (1 << 20,)
-    view = runtime.output(shape, torch.float32).fill_(1).numpy()[5:]
-    address = view.ctypes.data - 20
-    assert runtime.output(shape, torch.float32, zeroed=True).data_ptr() != address
-    assert view.all()
-    del view
-    again = runtime.output(shape, torch.float32, zeroed=True)
-    assert again.data_ptr() == address
-    assert not again.any()
-    many = [runtime.output(shape, torch.float32) for _ in range(9)]
-    del many
-    assert len(runtime.spare) == 3
+@pytest.mark.parametrize("time", [5, 40_000])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: RTF(32, 4, 64),
+        lambda: Block(RTF(32, 4, 64), norm="batch"),
+        lambda: Block(RTF(32, 4, 64), gelu=False),
+        lambda: ShortConv(32),
+        lambda: TCBlock(32, 4, 3),
+        lambda: AttentionBlock(32, 2, 2, window=4),
+    ],
+)
+def test_every_tensor_can_still_be_resized_and_freed(make, time):
+    layer, x = make(), torch.randn(1, time, 32, requires_grad=True)
+    y = layer(x)
+    gradients = torch.autograd.grad(y, [x, *layer.parameters()], dy := torch.ones_like(y))
+    for tensor in (x, y, dy, *gradients, *layer.parameters()):
+        tensor.untyped_storage().resize_(0)
+        assert tensor.untyped_storage().nbytes() == 0
+
+
+def _doubling_kernel(folder):
+    """A new kernel object each time, as in a new process."""
+    source = folder / "doubling.py"
+    if not source.exists():
+        source.write_text("def double(x):\n    return 2 * x\n")
+    spec = importlib.util.spec_from_file_location("doubling", source)
+    sys.modules["doubling"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return jit.kernel(module.double)
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_cut_cache_file_only_compiles_again(tmp_path, suffix, kept):
+    first = _doubling_kernel(tmp_path)
+    assert first(2) == 4
+    (path,) = Path(first.stats.cache_path).glob(f"*.{suffix}")
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    for hits in (0, 1):
+        double = _doubling_kernel(tmp_path)
+        assert (double(3), len(double.stats.cache_hits)) == (6, hits)
+
+
+def test_a_full_disk_only_compiles_again(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("numba.core.caching.IndexDataCacheFile._save_data", fail)
+        assert _doubling_kernel(tmp_path)(2) == 4
+    assert _doubling_kernel(tmp_path)(2.5) == 5

@@ -7,18 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spirula.ops.cpu import batch_norm as over_batch
-from spirula.ops.cpu import layer_norm as over_channels
 from spirula.ops.dispatch import tuned
 from spirula.ops.precision import cast, working
 from spirula.ops.reference import norms as reference
 
-_layer_norm = tuned(
-    reference.layer_norm,
-    over_channels.forward,
-    over_channels.backward,
-    differentiable=3,
-    outputs_like=lambda x, *_: x.new_empty(x.shape),
-)
 _batch_norm = tuned(
     reference.batch_norm,
     over_batch.forward,
@@ -44,7 +36,8 @@ class _SumOverProcesses(torch.autograd.Function):
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    signal, op = working(x), _layer_norm if x.numel() else reference.layer_norm
+    """x (..., channels), with each step normalised over its channels."""
+    signal, op = working(x), reference.layer_norm
     return cast(op(signal, cast(weight, signal.dtype), cast(bias, signal.dtype)), x.dtype)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core import caching, event
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -42,6 +42,24 @@ class _FirstCompilation(event.Listener):  # type: ignore[misc]
 event.register("numba:compile", _FirstCompilation())
 
 
+class _ForgivingCache(caching.FunctionCache):  # type: ignore[misc]
+    """Drops its index when a file cannot be read or written, so that the kernel compiles again."""
+
+    def load_overload(self, *key: Any) -> Any:
+        return self._attempt(super().load_overload, *key)
+
+    def save_overload(self, *entry: Any) -> None:
+        self._attempt(super().save_overload, *entry)
+
+    def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Exception:  # unpickling a damaged file can raise anything
+            with contextlib.suppress(OSError):
+                Path(self._cache_file._index_path).unlink()
+            return None
+
+
 @functools.cache
 def _sources(path: Path) -> frozenset[Path]:
     """This file and the files under ops/ that it imports code or constants from."""
@@ -66,7 +84,7 @@ def kernel(function: Function) -> Function:
     function.__qualname__ += f"_{_checksum(function.__code__.co_filename):08x}"
     compiled = numba.njit(**_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable
-        compiled.enable_caching()
+        compiled._cache = _ForgivingCache(function)
     return cast(Function, compiled)
 
 

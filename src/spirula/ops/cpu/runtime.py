@@ -3,9 +3,10 @@
 import ctypes
 import itertools
 import math
+import mmap
 import os
+import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -25,15 +26,16 @@ _CACHE_LINE = 64
 _HUGE_PAGE = 1 << 21
 _CYCLES_PER_THREAD = 500_000  # less work than this does not pay for waking a thread
 _MOST_KEPT = 1 << 25  # bytes of scratch for each thread
-_MOST_SPARE = 1 << 30
+_TYPES = {
+    **{torch.float32: "f4", torch.float64: "f8", torch.bool: "b1"},
+    **{torch.int16: "i2", torch.int32: "i4", torch.int64: "i8"},
+}
 
-# Freed outputs. Training makes the same ones again, and fresh pages can cost more than the work.
-spare: dict[int, Array] = {}
-_keys = itertools.count()
+_linked = ctypes.CDLL(torch._C.__file__)  # torch, and every library that it links to
 _kept: dict[int, Array] = {}  # not threading.local, which OpenMP's threads lose after each call
 
 # Torch's OpenMP threads spin between its ops, so a pool of our own would fight them for cores.
-_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_openmp = getattr(_linked, "GOMP_parallel", None)
 
 
 def _forget_openmp() -> None:
@@ -129,40 +131,37 @@ def scratch(dtype: DTypeLike, *shapes: tuple[int, ...]) -> list[Array]:
 
 
 def output(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
-    """A new float tensor. NumPy asks for huge pages, which are several times faster to touch."""
-    if (size := math.prod(shape) * dtype.itemsize) < _HUGE_PAGE:
-        return (torch.zeros if zeroed else torch.empty)(*shape, dtype=dtype, device="cpu")
-    memory = _take(-(-size // _HUGE_PAGE) * _HUGE_PAGE)
-    values = np.ndarray(tuple(shape), f"f{dtype.itemsize}", memory)
-    if zeroed:
-        values.fill(0)
-    weakref.finalize(values, _give_back, memory).atexit = False  # it lives as long as the tensor
-    return torch.from_numpy(values)
+    """A new tensor. A large one asks for huge pages, which are several times faster to touch."""
+    result = torch.empty(shape, dtype=dtype, device="cpu")
+    if result.nbytes >= 2 * _HUGE_PAGE and sys.platform == "linux":
+        start = result.data_ptr() - result.data_ptr() % mmap.PAGESIZE
+        _linked.madvise(ctypes.c_void_p(start), ctypes.c_size_t(result.nbytes), mmap.MADV_HUGEPAGE)
+    return result.zero_() if zeroed else result
 
 
-def _take(size: int) -> Array:
-    """A spare block of this size or, to keep the peak down, a new one after freeing as much."""
-    for key, memory in reversed(spare.copy().items()):
-        if len(memory) == size and spare.pop(key, None) is not None:
-            return memory
-    _free(size)
-    return aligned((size,), np.uint8)
+class _Memory:
+    """Lends a tensor's memory to NumPy. `Tensor.numpy` would fix its storage's size for good."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), False),
+            "shape": tensor.shape,
+            "typestr": _TYPES[tensor.dtype],
+            "version": 3,
+        }
 
 
-def _give_back(memory: Array) -> None:
-    spare[next(_keys)] = memory
-    _free(sum(map(len, spare.copy().values())) - _MOST_SPARE)
-
-
-def _free(size: int) -> None:
-    for key in spare.copy():
-        if size > 0:
-            size -= len(spare.pop(key, ()))
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if its memory does not hold its values in order."""
+    return tensor.contiguous().resolve_neg()
 
 
 def array(tensor: Tensor) -> Array:
     """The tensor's memory, or a copy if it is not contiguous."""
-    return tensor.contiguous().numpy(force=True)
+    if tensor.numel() == 0:
+        return np.empty(tensor.shape, _TYPES[tensor.dtype])
+    return np.asarray(_Memory(dense(tensor)))
 
 
 def rows(tensor: Tensor) -> Array:
