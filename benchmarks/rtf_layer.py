@@ -14,6 +14,7 @@ from common import (
     print_row,
     print_target,
     published,
+    run_benchmark,
     side_by_side,
     training_step,
 )
@@ -148,4 +149,4 @@ def main(reference: Path, shapes: bool = True) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    run_benchmark(lambda: tyro.cli(main))
