@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spirula.ops.cpu import matmul
+from spirula.ops.cpu import linear as products
 from spirula.ops.cpu import mix as mixing
 from spirula.ops.cpu import pooled_convolution as pooling
 from spirula.ops.dispatch import tuned
@@ -20,8 +20,8 @@ _mix = tuned(
 )
 _linear = tuned(
     reference.linear,
-    matmul.forward,
-    matmul.backward,
+    products.forward,
+    products.backward,
     differentiable=3,
     outputs_like=lambda x, weight, _: x.new_empty((*x.shape[:-1], weight.shape[0])),
 )

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from spirula.errors import SpirulaError
+from spirula.ops.codegen import Type, integer, kernel, loop, pointer, tiles, type_of, variable
 from spirula.ops.cpu.jit import Array
 
 Job = TypeVar("Job")
@@ -137,6 +138,45 @@ def output(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Te
         start = result.data_ptr() - result.data_ptr() % mmap.PAGESIZE
         _linked.madvise(ctypes.c_void_p(start), ctypes.c_size_t(result.nbytes), mmap.MADV_HUGEPAGE)
     return result.zero_() if zeroed else result
+
+
+class Sums:
+    """Gradients that several jobs add to. Each job has a copy, so the result is repeatable.
+
+    A copy holds tensors of these shapes one after another, and starts as zeros. `jobs` are the
+    given ones, each with the address of its copy put first.
+    """
+
+    def __init__(
+        self, jobs: Sequence[Sequence[int]], dtype: torch.dtype, *shapes: Sequence[int]
+    ) -> None:
+        self._shapes, self._sizes = shapes, [math.prod(shape) for shape in shapes]
+        self._pitch = (sum(self._sizes) // 16 + 1) * 16 * dtype.itemsize  # whole cache lines
+        self._copies = output((len(jobs), self._pitch // dtype.itemsize), dtype, zeroed=True)
+        self.jobs = [(self.address(index), *job) for index, job in enumerate(jobs)]
+
+    def address(self, job: int) -> int:
+        return self._copies.data_ptr() + job * self._pitch
+
+    def totals(self) -> list[Tensor]:
+        """A tensor for each shape. They share no memory, as a registered op's outputs may not."""
+        totals = [output(shape, self._copies.dtype) for shape in self._shapes]
+        add, at = _add_copies(type_of(self._copies.dtype)).run, self._copies.data_ptr()
+        for total, size in zip(totals, self._sizes, strict=True):
+            add(at, len(self.jobs), self._copies.shape[1], total.data_ptr(), size)
+            at += total.nbytes
+        return totals
+
+
+@kernel
+def _add_copies(dtype: Type) -> None:
+    copies, count, pitch = pointer(dtype, "copies"), integer("count"), integer("pitch")
+    totals, size = pointer(dtype, "totals"), integer("size")
+    for at, lanes in tiles(size, dtype.vector().lanes):
+        total = variable(copies.load(at, count=lanes))
+        for copy in loop(1, count):
+            total += copies.load(copy * pitch + at, count=lanes)
+        totals.store(at, total.get(), lanes)
 
 
 class _Memory:

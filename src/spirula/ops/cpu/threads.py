@@ -1,0 +1,84 @@
+"""Runs a kernel's jobs on torch's own threads, without going back to Python."""
+
+import array
+import ctypes
+import itertools
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from spirula.ops.codegen import INT64, Kernel, call_address, integer, kernel, loop, pointer, when
+
+_CYCLES_PER_THREAD = 40_000  # less work than this does not pay for waking a thread
+
+# Torch's OpenMP threads spin between its ops, so a pool of our own would fight them for cores.
+_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_openmp = ctypes.cast(_parallel, ctypes.c_void_p).value
+
+
+def _forget_openmp() -> None:
+    global _openmp
+    _openmp = None  # its threads do not exist in a forked child
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_openmp)
+
+
+def threads_for(cycles: float) -> int:
+    """How many of torch's threads a job of about this many processor cycles should use."""
+    return max(1, min(torch.get_num_threads(), int(cycles / _CYCLES_PER_THREAD)))
+
+
+def split(total: int, pieces: int, multiple: int = 1) -> list[tuple[int, int]]:
+    """Cut range(total) into at most `pieces` even, non-empty ranges, at multiples of `multiple`."""
+    if pieces == 1:
+        return [(0, total)]
+    units = -(-total // multiple)
+    cuts = [min(total, units * piece // pieces * multiple) for piece in range(pieces + 1)]
+    return [(start, stop) for start, stop in itertools.pairwise(cuts) if stop > start]
+
+
+@kernel
+def _take_jobs(arity: int) -> None:
+    """The table holds the number of jobs taken, their total, a function, and its arguments."""
+    table = pointer(INT64, "table")
+    for _ in loop(table[1]):
+        job = table.fetch_add(0, 1)
+        with when(job < table[1]):
+            call_address(table[2], *(table[3 + job * arity + i] for i in range(arity)))
+
+
+@kernel
+def _start_team() -> None:
+    parallel, task, table, size = (integer(name) for name in ("parallel", "task", "table", "size"))
+    call_address(parallel, task, table, size, size - size)
+
+
+def launch(work: Kernel, shared: Sequence[int], jobs: Sequence[Sequence[int]]) -> None:
+    """Call `work(*shared, *job)` for every job, in parallel, and wait for them all.
+
+    Every parameter of `work` is a pointer or an `integer`, and addresses are given as numbers. The
+    caller keeps their tensors alive. Jobs may run in any order, and on any one thread.
+    """
+    threads = torch.get_num_threads()
+    if len(jobs) < 2 or threads == 1:
+        for job in jobs:
+            work.run(*shared, *job)
+        return
+    arity, table = len(work.body.parameters), array.array("q", (0, len(jobs), work.address))
+    for job in jobs:
+        table.extend((*shared, *job))
+    if len(table) != 3 + arity * len(jobs):
+        raise TypeError(f"{work.name} takes {arity} arguments.")
+    worker, address = _take_jobs(arity), table.buffer_info()[0]
+    if _openmp is not None:
+        # Always torch's own team size: OpenMP would end and restart threads to change it.
+        _start_team().run(_openmp, worker.address, address, threads)
+        return
+    with ThreadPoolExecutor(threads - 1) as pool:
+        for _ in range(min(threads, len(jobs)) - 1):
+            pool.submit(worker.run, address)
+        worker.run(address)
