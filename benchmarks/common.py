@@ -64,7 +64,7 @@ def run_benchmark(main: Callable[[], object]) -> None:
 
 def _beside(fair: str, default: str) -> str:
     """The fair text, and in brackets the default one from its first word that differs."""
-    shared = os.path.commonprefix([fair, default]).rfind(" ") + 1
+    shared = os.path.commonprefix([fair, default]).rfind(" ") + 1  # noqa: RUF071
     return fair if fair == default else f"{fair} [{default[shared:]}]"
 
 

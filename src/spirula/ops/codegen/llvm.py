@@ -174,7 +174,7 @@ class Printer:
                 return f"xor {given[0]}, {_literal(-1, type)}"
             case "neg":
                 return f"fneg {given[0]}" if is_float else f"sub {result} zeroinitializer, {last}"
-            case "abs" | "sqrt":
+            case "abs" | "sqrt" | "fma":
                 function = "fabs" if op == "abs" else op
                 return self._call(result, f"llvm.{function}.{_suffix(type)}", given)
             case "minimum" | "maximum":

@@ -194,6 +194,11 @@ def maximum(a: Operand, b: Operand) -> Value:
     return record("maximum", a.type, a, b)
 
 
+def fused_multiply_add(a: Value, b: Value, c: Operand) -> Value:
+    """a * b + c, with exactly one rounding. The operators leave that to the compiler."""
+    return record("fma", a.type, a, b, as_value(c, a.type))
+
+
 def lane_numbers(type: Type) -> Value:
     """0, 1, 2, ..."""
     return constant(range(type.lanes) if type.lanes > 1 else 0, type)
