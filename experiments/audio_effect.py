@@ -16,7 +16,7 @@ import tyro
 from torch import Tensor, nn
 
 from spirula.tasks import FitSignal, fit_signal, run_signal
-from spirula.training.runner import rise_and_fall
+from spirula.training.optimizers import rise_and_fall
 from spirula.training.soap import SOAP
 
 RATE, SECONDS, TEST_SPEAKER = 8000, 120, "theo"

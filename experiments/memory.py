@@ -20,7 +20,7 @@ from spirula.models import Block
 from spirula.training import processes
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.options import Training
-from spirula.training.runner import Step, check_options, seeded, train
+from spirula.training.runner import Metric, Step, fitting, seeded, train
 
 VALIDATION, TEST = 2**40, 2**40 + 1  # seeds that no training step has
 
@@ -38,6 +38,7 @@ class Copying:
     """Read 1,024 tokens, then write them out again during 1,024 markers."""
 
     default_steps, batch_size, rates = 400, 8, (1e-2, 3e-3)
+    metric = Metric("cross_entropy", better="lower")
 
     def make_model(self, order: int, constraint: Constraint) -> nn.Module:
         filters = (RTF(64, order, 2048, num_a=1, constraint=constraint) for _ in range(4))
@@ -61,6 +62,7 @@ class Delay:
     """Give back band-limited noise 1,000 steps late."""
 
     default_steps, batch_size, rates = 5120, 64, (3e-3, 1e-3)
+    metric = Metric("rmse", better="lower")
 
     def make_model(self, order: int, constraint: Constraint) -> nn.Module:
         rtf = RTF(4, order, 4000, num_a=1, constraint=constraint)
@@ -85,6 +87,7 @@ class Task:
 
     def __init__(self, problem: Copying | Delay, options: Options) -> None:
         self.problem, self.options, self.default_steps = problem, options, problem.default_steps
+        self.metric = problem.metric
         self.model = problem.make_model(options.state_size, options.constraint)
 
     def optimizer(self) -> torch.optim.Optimizer:
@@ -114,11 +117,11 @@ def test(problem: Copying | Delay, model: nn.Module) -> dict[str, float]:
 
 
 def main(options: Options) -> None:
-    check_options(options)
     problem, start = Copying() if options.task == "copying" else Delay(), time.monotonic()
-    with seeded(options.seed):
-        task = Task(problem, options)
-    train(task, options)
+    with fitting(options):
+        with seeded(options.seed):
+            task = Task(problem, options)
+        train(task, options)
     seconds = round(time.monotonic() - start)
     print(json.dumps({**test(problem, load(options.out)), "seconds": seconds}))
 

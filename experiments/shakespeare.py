@@ -19,7 +19,7 @@ from spirula.layers import Norm
 from spirula.models import FeedForward
 from spirula.tasks import FitText, fit_text
 from spirula.tasks.text.fit import TextTask, read_text
-from spirula.training.runner import check_options, seeded, train
+from spirula.training.runner import fitting, seeded, train
 
 HEADS, LONGEST = 4, 8192
 
@@ -127,8 +127,9 @@ def main(options: Options) -> None:
         print(json.dumps({"microseconds": [ours * 1e6, theirs * 1e6], "ratio": theirs / ours}))
         return
     if options.transformer:
-        check_options(options)
-        train(TextTask(baseline, *read_text(options)[:2], options), options, keep=lambda *_: None)
+        with fitting(options):
+            task = TextTask(baseline, *read_text(options)[:2], options)
+            train(task, options, keep=lambda *_: None)
     model = baseline if options.transformer else fit_text(options)
     history = list(map(json.loads, (options.out / "metrics.jsonl").read_text().splitlines()))
     figures = {

@@ -33,10 +33,13 @@ def check_number(name: str, value: object, above: float, up_to: float = math.inf
     return float(value)
 
 
-def check_chance(name: str, value: object) -> float:
+def check_probability(name: str, value: object) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < 1:
         raise SpirulaError(f"{name} must be at least 0 and less than 1, not {value!r}.")
     return float(value)
+
+
+check_chance = check_probability
 
 
 def check_between(name: str, value: object, least: float, most: float) -> None:

@@ -1,21 +1,22 @@
-"""Each command's flags, and the public function that it calls. Torch loads only to execute."""
+"""The commands. Those of the jobs come from their records. Torch loads only to execute one."""
 
+import json
+import operator
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from tyro.conf import subcommand
 
-from spirula.cli.using import Eval, Export, Inspect, Run
-from spirula.tasks.options import FitClassify, FitFewShot, FitPolicy, FitSignal, FitText
+from spirula.cli.flags import merge_flags, narrow_flags
+from spirula.errors import SpirulaError
+from spirula.tasks.jobs import Command, Eval, Inspect, Job, OnModel, Run, find_jobs, job_of
 
-_FITS = {
-    FitSignal: "fit_signal",
-    FitClassify: "fit_classifier",
-    FitText: "fit_text",
-    FitFewShot: "fit_fewshot",
-    FitPolicy: "fit_policy",
+# For each suffix: the public function that writes it, and the flags that only it takes.
+EXPORTS: dict[str, tuple[str, tuple[str, ...]]] = {
+    ".onnx": ("export_onnx", ("block",)),
 }
 
 
@@ -46,20 +47,100 @@ class Demo:
 class Fit:
     """Train a model and save it to a folder."""
 
-    job: (
-        Annotated[FitSignal, subcommand("signal")]
-        | Annotated[FitClassify, subcommand("classify")]
-        | Annotated[FitText, subcommand("text")]
-        | Annotated[FitFewShot, subcommand("fewshot")]
-        | Annotated[FitPolicy, subcommand("policy")]
-    )
+    job: Any
 
     def execute(self) -> None:
-        from spirula import tasks
-
-        getattr(tasks, _FITS[type(self.job)])(self.job)
+        job = next(job for job in find_jobs().values() if job.fit.flags is type(self.job))
+        job.load(job.fit)(self.job)
         if not self.job.quiet and os.environ.get("RANK", "0") == "0":
             print(f"Saved the model to {self.job.out}")
 
 
-Command = Demo | Fit | Eval | Run | Inspect | Export
+@dataclass
+class Export(OnModel):
+    """Write a model's stream to a file that runs without Python."""
+
+    out: Path
+    """A new file, whose suffix picks the format."""
+    block: int | None = None
+    """.onnx: steps in each call. By default 1."""
+    overwrite: bool = False
+    """Replace the file if it exists."""
+
+    def execute(self) -> None:
+        import spirula
+
+        if (suffix := self.out.suffix.lower()) not in EXPORTS:
+            known = " or ".join(EXPORTS)
+            raise SpirulaError(f"Cannot export to {self.out}: its name must end in {known}.")
+        function, own = EXPORTS[suffix]
+        special = {name for _, names in EXPORTS.values() for name in names}
+        flags = {name: value for name in special if (value := getattr(self, name)) is not None}
+        for name in sorted(flags.keys() - own):
+            raise SpirulaError(f"--{name} does not apply to a {suffix} file.")
+        getattr(spirula, function)(self.model, self.out, overwrite=self.overwrite, **flags)
+        print(f"Wrote {self.out}")
+
+
+def all_commands() -> Any:
+    """The type that the command line is parsed into."""
+    jobs = find_jobs().values()
+    fits = reduce(operator.or_, (Annotated[job.fit.flags, subcommand(job.name)] for job in jobs))
+    fit = make_dataclass("Fit", [("job", fits)], bases=(Fit,), namespace={"__doc__": Fit.__doc__})
+    return Demo | fit | _merged(Eval) | _merged(Run) | _merged(Inspect) | Export
+
+
+def execute(command: Any) -> None:
+    match command:
+        case Eval():
+            _evaluate(command)
+        case Run():
+            _run(command)
+        case Inspect():
+            _inspect(command)
+        case _:
+            command.execute()
+
+
+def _merged(command: type[OnModel]) -> Any:
+    own = {job.name: getattr(job, command.__name__.lower()) for job in find_jobs().values()}
+    flags = {name: found.flags for name, found in own.items() if isinstance(found, Command)}
+    return merge_flags(command, flags)
+
+
+def _open(folder: Path, device: str = "cpu") -> tuple[Any, Job | None]:
+    from spirula.models import load
+    from spirula.training.devices import choose_device
+
+    model = load(folder).to(choose_device(device))
+    return model, job_of(model)
+
+
+def _evaluate(merged: Eval) -> None:
+    model, job = _open(merged.model, merged.device)
+    if job is None:
+        raise SpirulaError(f"{merged.model} is a {type(model).__name__}, not made by a fit.")
+    flags = narrow_flags(merged, job.eval.flags, model)
+    figures = flags.call(job.load(job.eval), model)
+    print(json.dumps(figures) if flags.json else flags.summarise(figures))
+
+
+def _run(merged: Run) -> None:
+    model, job = _open(merged.model, merged.device)
+    if job is None or isinstance(job.run, str):
+        raise SpirulaError(f"{merged.model} is a {type(model).__name__}. {(job or Job).run}")
+    narrow_flags(merged, job.run.flags, model).call(job.load(job.run), model)
+
+
+def _inspect(merged: Inspect) -> None:
+    from spirula.tasks.inspection import inspect_model
+
+    model, job = _open(merged.model)
+    flags = narrow_flags(merged, job.inspect.flags if job and job.inspect else Inspect, model)
+    out = flags.out or Path(f"{flags.model.resolve().name}.png")
+    facts = inspect_model(
+        flags.model, out, data=flags.data, overwrite=flags.overwrite, **flags.own_flags()
+    )
+    shown = {**facts, "receptive_field": facts["receptive_field"] or "unbounded", "picture": out}
+    lines = (f"{k.replace('_', ' '):<17} {v}" for k, v in shown.items() if v is not None)
+    print(json.dumps(facts) if flags.json else "\n".join(lines))

@@ -21,6 +21,7 @@ def write_predictions(
     batches: Iterable[tuple[list[str], NDArray[Any]]],
     *,
     overwrite: bool = False,
+    source: Path | None = None,
 ) -> int:
     """Write a row for each query: its name, its likeliest label and every label's probability.
 
@@ -33,7 +34,7 @@ def write_predictions(
     count = 0
     with (
         system_errors("write", path),
-        atomic_path(path, overwrite) as temporary,
+        atomic_path(path, overwrite, sources=[source] if source else []) as temporary,
         # A file's name need not be valid text.
         temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):

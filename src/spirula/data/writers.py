@@ -26,6 +26,7 @@ def write_blocks(
     *,
     sample_rate: int | None = None,
     overwrite: bool = False,
+    source: Path | None = None,
 ) -> int:
     """Write (time, len(names)) blocks to a table or an audio file, and return the row count."""
     suffix = path.suffix.lower()
@@ -34,7 +35,10 @@ def write_blocks(
     if suffix in AUDIO and sample_rate is None:
         raise SpirulaError(f"Cannot write {path} without a sample rate; write .csv or .tsv.")
     blocks = _check_shapes(path, blocks, len(names))
-    with system_errors("write", path), atomic_path(path, overwrite) as temporary:
+    with (
+        system_errors("write", path),
+        atomic_path(path, overwrite, sources=[source] if source else []) as temporary,
+    ):
         if suffix in AUDIO:
             rate = check_count("sample_rate", sample_rate)
             return write_audio(temporary, len(names), blocks, rate, destination=path)

@@ -1,52 +1,53 @@
-"""The jobs: each one's settings, batches, loss and figures. Every command calls one of these."""
+"""The jobs, one to a folder. The options and functions in each one's record are names here."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from spirula.lazy import lazy_names
-
-if TYPE_CHECKING:
-    from spirula.tasks.classify.fit import fit_classifier
-    from spirula.tasks.classify.use import evaluate_classifier, run_classifier
-    from spirula.tasks.few_shot.fit import fit_fewshot
-    from spirula.tasks.few_shot.use import evaluate_fewshot, run_fewshot
-    from spirula.tasks.inspection import inspect_model
-    from spirula.tasks.options import FitClassify, FitFewShot, FitPolicy, FitSignal, FitText
-    from spirula.tasks.policy.fit import fit_policy
-    from spirula.tasks.policy.use import evaluate_policy
-    from spirula.tasks.signal.fit import fit_signal
-    from spirula.tasks.signal.use import evaluate_signal, run_signal
-    from spirula.tasks.text.fit import fit_text
-    from spirula.tasks.text.use import evaluate_text, generate
-
-__all__ = [
-    "FitClassify",
-    "FitFewShot",
-    "FitPolicy",
-    "FitSignal",
-    "FitText",
-    "evaluate_classifier",
-    "evaluate_fewshot",
-    "evaluate_policy",
-    "evaluate_signal",
-    "evaluate_text",
-    "fit_classifier",
-    "fit_fewshot",
-    "fit_policy",
-    "fit_signal",
-    "fit_text",
-    "generate",
-    "inspect_model",
-    "run_classifier",
-    "run_fewshot",
-    "run_signal",
-]
+if TYPE_CHECKING:  # only editors and type checkers read these, and a job works without them
+    from spirula.tasks.classify.fit import fit_classifier as fit_classifier
+    from spirula.tasks.classify.options import FitClassify as FitClassify
+    from spirula.tasks.classify.use import evaluate_classifier as evaluate_classifier
+    from spirula.tasks.classify.use import run_classifier as run_classifier
+    from spirula.tasks.few_shot.fit import fit_fewshot as fit_fewshot
+    from spirula.tasks.few_shot.options import FitFewShot as FitFewShot
+    from spirula.tasks.few_shot.use import evaluate_fewshot as evaluate_fewshot
+    from spirula.tasks.few_shot.use import run_fewshot as run_fewshot
+    from spirula.tasks.inspection import inspect_model as inspect_model
+    from spirula.tasks.policy.fit import fit_policy as fit_policy
+    from spirula.tasks.policy.options import FitPolicy as FitPolicy
+    from spirula.tasks.policy.use import evaluate_policy as evaluate_policy
+    from spirula.tasks.signal.fit import fit_signal as fit_signal
+    from spirula.tasks.signal.options import FitSignal as FitSignal
+    from spirula.tasks.signal.use import evaluate_signal as evaluate_signal
+    from spirula.tasks.signal.use import run_signal as run_signal
+    from spirula.tasks.text.fit import fit_text as fit_text
+    from spirula.tasks.text.options import FitText as FitText
+    from spirula.tasks.text.use import evaluate_text as evaluate_text
+    from spirula.tasks.text.use import generate as generate
 
 
-# The lightest first, so that commands start quickly.
-_JOBS = "text", "signal", "few_shot", "classify", "policy"
-__getattr__ = lazy_names(
-    __name__,
-    "options",
-    *(f"{job}.{file}" for file in ("use", "fit") for job in _JOBS),
-    "inspection",
-)
+def _loaders() -> dict[str, Callable[[], Any]]:
+    """Each public name, and what imports it. A program loads only the job that it uses."""
+    from spirula.tasks.jobs import Command, find_jobs
+
+    loaders = {"inspect_model": lambda: import_module(f"{__name__}.inspection").inspect_model}
+    for job in find_jobs().values():
+        loaders[job.fit.flags.__name__] = partial(getattr, job.fit, "flags")
+        for command in (job.fit, job.eval, job.run):
+            if isinstance(command, Command):
+                loaders[command.function.rsplit(".", 1)[1]] = partial(job.load, command)
+    return loaders
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return __dir__()
+    if name.startswith("_") or name not in (loaders := _loaders()):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return loaders[name]()
+
+
+def __dir__() -> list[str]:
+    return sorted(_loaders())

@@ -11,13 +11,13 @@ from torch import nn
 
 from spirula.data import resonator, writers
 from spirula.errors import check_count
+from spirula.files import claim_folder
 from spirula.layers import RTF
-from spirula.models.folder import check_unused
 from spirula.stream import Stream
 from spirula.tasks import pictures
-from spirula.tasks.options import FitSignal
 from spirula.tasks.plain_fft import PlainFFT
 from spirula.tasks.signal.fit import fit_signal
+from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.use import evaluate_signal, run_signal
 
 _TRAINING_ROWS, _TEST_ROWS = 40_000, 4_000
@@ -39,7 +39,11 @@ def demo(out: Path | None, steps: int) -> Outcome:
         names = (f"spirula-demo-{number}" for number in itertools.count(1))
         out = next(Path(name) for name in names if not Path(name).exists())
     check_count("steps", steps)
-    check_unused(out, "remove it")
+    with claim_folder(out, "remove it"):
+        return _fill(out, steps)
+
+
+def _fill(out: Path, steps: int) -> Outcome:
     data, test_rows = out / "resonator.csv", f"{_TRAINING_ROWS}:"
     record = resonator.simulate(_TRAINING_ROWS + _TEST_ROWS, seed=0)
     writers.write_blocks(data, ["force", "position"], [record])
@@ -56,7 +60,8 @@ def demo(out: Path | None, steps: int) -> Outcome:
     with torch.no_grad():
         parallel = model(x[None])[0]
     panels = pictures.prediction("position", y[-300:, 0].numpy(), streamed[-300:, 0].numpy())
-    pictures.save(out / "prediction.png", [], panels)
+    with pictures.claim(out / "prediction.png") as picture:
+        pictures.draw(picture, [], panels)
     return Outcome(
         rmse=rmse,
         signal_rms=y.square().mean().sqrt().item(),

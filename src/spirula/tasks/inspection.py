@@ -12,14 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
-from spirula.layers import RTF, AttentionBlock, Layer
-from spirula.models import Classifier, FewShotModel, SignalModel
+from spirula.layers import RTF, AttentionBlock, Layer, Sequential
+from spirula.models import Classifier, SignalModel
 from spirula.models.folder import METRICS, Location, open_as
-from spirula.stream.stream import layer_of
 from spirula.tasks import pictures
-from spirula.tasks.few_shot.episodes import pick_examples
-from spirula.tasks.few_shot.use import embed_all, read_for
-from spirula.tasks.signal.use import first_predictions
+from spirula.tasks.jobs import job_of
 
 _LONGEST_PROBE, _LONGEST_WITH_ATTENTION = 1 << 16, 256
 _MOST_ROOTS, _HIGHEST_ORDER = 4096, 256  # finding roots costs the cube of the order
@@ -38,26 +35,52 @@ def inspect_model(
     With `data`, the picture shows the model at work on it. For a signal model, `selection` takes
     `input`, `target` and `rows`; for a few-shot model, `split`.
     """
-    if selection and data is None:
-        raise SpirulaError(f"{min(selection)} needs data to apply to.")
+    if (given := [name for name, value in selection.items() if value]) and data is None:
+        raise SpirulaError(f"{min(given)} needs data to apply to.")
     found = open_as(nn.Module, model)
-    layer = copy.deepcopy(layer_of(found))
-    layer = layer.cpu().eval().requires_grad_(False)
+    job = job_of(found)
+    layer = _as_layer(found.get_submodule(job.layer if job else ""))
+    if out is None:
+        return _examine(found, layer)[0]
+    with pictures.claim(Path(out), overwrite, [Path(data)] if data else []) as picture:
+        if job and job.inspect:
+            scene = job.load(job.inspect)(found, data, **selection)
+        elif data is None:
+            scene = pictures.Scene()
+        else:
+            raise SpirulaError(f"A {type(found).__name__} cannot be shown on data.")
+        facts, panels = _examine(found, layer)
+        if not isinstance(model, nn.Module) and (metrics := Path(model) / METRICS).is_file():
+            panels.append(pictures.training_curve(_history(metrics)))
+        panels += [pictures.attention(*pair) for pair in _attention_maps(layer, scene.tokens)]
+        if not panels and (response := _response_at_rest(layer, [])) is not None:
+            panels.append(pictures.impulse_response(response[:, :8]))
+        pictures.draw(picture, panels, scene.panels)
+    return facts
+
+
+def _as_layer(module: nn.Module) -> Layer:
+    """A copy on the CPU, which is free to probe."""
+    layer = Sequential(*module) if type(module) is nn.Sequential else module
+    if not isinstance(layer, Layer):
+        raise SpirulaError(f"This needs a Spirula layer or model, not a {type(layer).__name__}.")
+    return copy.deepcopy(layer).cpu().eval().requires_grad_(False)
+
+
+def _examine(model: nn.Module, layer: Layer) -> tuple[dict[str, Any], list[pictures.Panel]]:
+    """The model's figures, and panels of its filters."""
     filters = [module for module in layer.modules() if isinstance(module, RTF)]
     poles, zeros = _roots(filters)
     response = _response_at_rest(layer, filters)
     facts = {
-        "type": type(found).__name__,
-        "parameters": sum(weight.numel() for weight in found.parameters()),
+        "type": type(model).__name__,
+        "parameters": sum(weight.numel() for weight in model.parameters()),
         "receptive_field": None if math.isinf(layer.receptive_field) else layer.receptive_field,
         "memory_length": None if response is None else _memory_length(response),
         "filters": sum(len(rtf.direct) for rtf in filters),
         "unstable_filters": sum(int(rtf.unstable_channels().sum()) for rtf in filters),
         "largest_pole": float(np.abs(poles).max()) if len(poles) else None,
     }
-    if out is None:
-        return facts
-
     panels = []
     if len(poles):
         panels.append(pictures.poles_and_zeros(poles[:_MOST_ROOTS], zeros[:_MOST_ROOTS]))
@@ -71,21 +94,7 @@ def inspect_model(
     elif filters:
         taps = filters[0].kernel(min(filters[0].period, 8 * filters[0].state_size))[:8].T.numpy()
         panels.append(pictures.impulse_response(taps, "Filters of the first layer"))
-    if not isinstance(model, nn.Module) and (metrics := Path(model) / METRICS).is_file():
-        panels.append(pictures.training_curve(_history(metrics)))
-    if data is not None and not isinstance(found, SignalModel | FewShotModel):
-        raise SpirulaError(
-            f"Only a signal or few-shot model can be shown on data, not a {facts['type']}."
-        )
-    tokens = _episode(found, data, **selection) if isinstance(found, FewShotModel) else None
-    panels += [pictures.attention(*pair) for pair in _attention_maps(layer, tokens)]
-    wide = []
-    if data is not None and isinstance(found, SignalModel):
-        wide = pictures.prediction(*first_predictions(found, data, **selection))
-    if not panels and response is not None:
-        panels.append(pictures.impulse_response(response[:, :8]))
-    pictures.save(Path(out), panels, wide, overwrite)
-    return facts
+    return facts, panels
 
 
 def _history(path: Path) -> list[dict[str, float]]:
@@ -139,27 +148,6 @@ def _memory_length(response: NDArray[Any]) -> int:
     """The lags that hold all but a millionth of the response's energy."""
     remaining = np.square(response).sum(1)[::-1].cumsum()
     return int((remaining > 1e-6 * remaining[-1]).sum())
-
-
-@torch.no_grad()
-def _episode(model: FewShotModel, data: Location | None, split: Location | None = None) -> Tensor:
-    """SNAIL's input for a two-shot episode in class order, with a query of each class after it."""
-    if data is None:
-        centres = torch.randn(
-            model.ways, 1, model.features, generator=(random := torch.Generator().manual_seed(0))
-        )
-        vectors = (
-            centres + torch.randn(model.ways, 3, model.features, generator=random) / 2
-        ) / 1.25**0.5
-    else:
-        classes = read_for(model, data, split, 3)
-        chosen = np.random.default_rng(0).permutation(len(classes.names))[: model.ways]
-        picks = pick_examples(np.random.default_rng(0), classes.counts, chosen, 3)
-        vectors = embed_all(model, classes.examples[picks.ravel()]).cpu().unflatten(0, picks.shape)
-    labels = torch.arange(len(vectors)).repeat_interleave(2)
-    return torch.cat(
-        [model.tokens(vectors[:, :2].flatten(0, 1), labels), model.tokens(vectors[:, 2])]
-    )[None]
 
 
 @torch.no_grad()

@@ -5,21 +5,32 @@ from typing import Any
 import torch
 
 from spirula.data.memory import check_memory
+from spirula.errors import SpirulaError
 from spirula.ops import process_count
-from spirula.stream.runners import first_weight
+from spirula.training.devices import choose_device, device_of, mixed_precision
 from spirula.training.options import Precision
-from spirula.training.runner import mixed_precision
 
 _WIDE = 256  # narrower blocks gain too little over the fused float32 kernels
+_SMALLER = "use a smaller batch, model or length"
 
 
 def products_in(precision: Precision, model: Any) -> torch.autocast:
-    device = first_weight(model).device
+    device = device_of(model)
     is_narrow = precision == "auto" and device.type == "cpu" and model.width < _WIDE
     return mixed_precision(device, "float32" if is_narrow else precision)
 
 
-def check_step_size(weights: float, values: float) -> None:
-    """Each weight has a gradient and the optimiser's averages; `values` are kept for backward."""
-    size = 4 * (4 * weights + values / process_count())
-    check_memory("A training step", size, "use a smaller batch, model or length")
+def check_step_size(weights: float, values: float, device: str) -> None:
+    """Refuse a training step that the device's memory cannot hold.
+
+    Each weight has a gradient and the optimiser's averages; `values` are kept for backward.
+    """
+    size, chosen = 4 * (4 * weights + values / process_count()), choose_device(device)
+    if chosen.type != "cuda":
+        check_memory("A training step", size, _SMALLER)
+    elif size > (limit := torch.cuda.get_device_properties(chosen).total_memory):
+        raise SpirulaError(
+            f"A training step would take {size / 2**30:,.1f} GiB, and the GPU has "
+            f"{limit / 2**30:,.1f} GiB; {_SMALLER}."
+        )
+    check_memory("The model", 4 * weights, "use a smaller one")  # it is built on the host

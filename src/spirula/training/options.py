@@ -1,13 +1,23 @@
 """The options that every `fit` takes. This file does not import torch, so `--help` is quick."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self, get_args
 
-from spirula.errors import SpirulaError, check_count, check_number
+from spirula.errors import (
+    SpirulaError,
+    check_between,
+    check_choice,
+    check_count,
+    check_number,
+    check_probability,
+)
 
 Precision = Literal["auto", "float32", "bfloat16"]
 Optimizer = Literal["soap", "adamw"]
+Constraint = Literal["stable", "montel", "none"]
+Settings = dict[str, Any]
 
 
 @dataclass(kw_only=True)
@@ -21,7 +31,7 @@ class Training:
     seed: int = 0
     """With the same steps and threads, the same seed gives the same model."""
     device: str = "auto"
-    """auto, cpu, cuda, cuda:1, ..."""
+    """cpu, cuda, cuda:1, ..., or auto for CUDA where there is one."""
     resume: bool = False
     """Go on from the last checkpoint in the output folder, if the run got that far."""
     track: tuple[str, ...] = ()
@@ -32,6 +42,15 @@ class Training:
     def __post_init__(self) -> None:
         self.out = Path(self.out)
 
+    def filled_from(self, presets: Mapping[Any, Settings], name: str | None) -> Self:
+        """A copy in which the preset of this name fills in the options that are None."""
+        if name not in presets:
+            check_choice("preset", name, [key for key in presets if key])
+        unset = {key: value for key, value in presets[name].items() if getattr(self, key) is None}
+        if self.steps or self.minutes:
+            unset.pop("epochs", None)
+        return replace(self, **unset)
+
     def check(self) -> None:
         check_count("seed", self.seed, 0, most=10**18)
         if self.steps is not None and self.minutes is not None:
@@ -40,3 +59,45 @@ class Training:
             check_count("steps", self.steps)
         if self.minutes is not None:
             check_number("minutes", self.minutes, 0)
+
+
+@dataclass(kw_only=True)
+class StackTraining(Training):
+    """What the classifier and the language model share. None is the preset's or a fitting value."""
+
+    epochs: float | None = None
+    """Train for this many passes over the data instead."""
+    width: int | None = None
+    """Channels in each block."""
+    blocks: int | None = None
+    """Residual blocks."""
+    state_size: int | None = None
+    """The order of each filter."""
+    constraint: Constraint = "stable"
+    """How the filters are kept stable. none is the paper's, and may not stream."""
+    dropout: float | None = None
+    """The chance that training drops a value."""
+    batch_size: int | None = None
+    """Sequences in a step, shared among all processes."""
+    optimizer: Optimizer | None = None
+    """soap needs far fewer steps on small models."""
+    learning_rate: float | None = None
+    """The highest rate, reached after the warm-up."""
+    weight_decay: float | None = None
+    """Weight decay for the matrices."""
+    precision: Precision = "auto"
+    """The type of products in training. auto is bfloat16 for wide models, where it is native."""
+
+    def check(self) -> None:
+        super().check()
+        if self.epochs is not None and (self.steps or self.minutes):
+            raise SpirulaError("Give only one of steps, minutes and epochs.")
+        check_number("epochs", 1 if self.epochs is None else self.epochs, 0)
+        for name in ("width", "blocks", "state_size", "batch_size"):
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value)
+        check_probability("dropout", self.dropout)
+        check_choice("optimizer", self.optimizer, get_args(Optimizer))
+        check_choice("precision", self.precision, get_args(Precision))
+        check_number("learning_rate", self.learning_rate, 0)
+        check_between("weight_decay", self.weight_decay, 0, 9)

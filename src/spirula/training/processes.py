@@ -3,17 +3,35 @@
 All draw the same batch and each takes its own rows, so any number of them computes what one would.
 """
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from spirula.errors import SpirulaError
 from spirula.ops import process_count
 
 Rows = TypeVar("Rows", bound=Any)
+Value = TypeVar("Value")
+
+# Launchers give the number of processes in one of these.
+_SIZES = "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"
+
+
+def join(device: torch.device) -> None:
+    """Find the other processes, if there are any, by the means that suits the device."""
+    if all(os.environ.get(name, "1") == "1" for name in _SIZES):
+        return
+    if device.index is not None and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+        raise SpirulaError(f"Several processes cannot share {device}. With cuda, each has its own.")
+    from accelerate import PartialState  # one process need not wait for this import
+
+    PartialState(cpu=device.type == "cpu")
 
 
 def index() -> int:
@@ -48,26 +66,38 @@ def total(value: Tensor) -> Tensor:
 
 
 def mean(values: Tensor) -> Tensor:
-    """The mean of every process's values. Its gradient is this process's part of the whole."""
+    """The mean of every process's values. Its gradient is right once averaged over processes."""
     if process_count() == 1:
         return values.mean()
     part = values.sum()
     whole, size = total(torch.stack([part, part.new_full((), values.numel())]))
-    result: Tensor = (whole + (part - part.detach())) / size
+    result: Tensor = (whole + process_count() * (part - part.detach())) / size
     return result
 
 
-def synchronize(model: nn.Module) -> None:
-    """Add up the gradients, and give every process the first one's buffers."""
+def agree(value: Value) -> Value:
+    """The first process's value, in all of them. Each waits here for the first."""
+    values = [value]
     if process_count() > 1:
-        _sum_in_place(weight.grad for weight in model.parameters() if weight.grad is not None)
-        for buffer in model.buffers():
-            if buffer.is_floating_point():
-                dist.broadcast(buffer, 0)
+        dist.broadcast_object_list(values)
+    return values[0]
 
 
-def _sum_in_place(tensors: Iterable[Tensor]) -> None:
-    parts = list(tensors)
-    flat = total(torch.cat([part.flatten() for part in parts]))
-    for part, values in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
-        part.copy_(values.view(part.shape))
+def sharing_gradients(model: nn.Module) -> Callable[[Iterator[Tensor]], Iterator[Tensor]]:
+    """A wrapper for iterators of losses, after whose `backward` all processes have one gradient."""
+    if process_count() == 1:
+        return iter
+    # A step may leave parts of the model out, such as the members that are not in training.
+    shared = DistributedDataParallel(_NextLoss(model), find_unused_parameters=True)
+    return lambda losses: iter(partial(shared, losses), None)
+
+
+class _NextLoss(nn.Module):
+    """DDP watches one `forward`, and a task reaches its model by many methods. This joins them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, losses: Iterator[Tensor]) -> Tensor | None:
+        return next(losses, None)

@@ -5,20 +5,18 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
-from spirula.files import is_unfinished
-from spirula.models.folder import check_unused, save
+from spirula.files import claim_folder, remove_unfinished
+from spirula.models.folder import save
 from spirula.training import processes
 from spirula.training.checkpoint import (
     CHECKPOINT,
@@ -27,7 +25,8 @@ from spirula.training.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
-from spirula.training.options import Precision, Training
+from spirula.training.devices import choose_device
+from spirula.training.options import Training
 from spirula.training.report import Report, check_trackers
 
 Saver = Callable[[nn.Module, Path], None]
@@ -40,7 +39,19 @@ class Step(NamedTuple):
     random: np.random.Generator  # the same in every process, and in a resumed run
 
 
+class Metric(NamedTuple):
+    """The figure of `Task.validate` that picks the best weights."""
+
+    name: str
+    better: Literal["lower", "higher"]
+
+    def cost(self, figures: dict[str, float]) -> float:
+        """The figure, signed so that lower is better. Without figures, all weights tie."""
+        return {"lower": 1, "higher": -1}[self.better] * figures[self.name] if figures else 0.0
+
+
 class Task(Protocol):
+    metric: Metric
     default_steps: int
     validations: int  # in a run; each also writes a checkpoint
     fingerprint: str  # of the data
@@ -57,27 +68,29 @@ class Task(Protocol):
         """Draw data and score it, with `processes.mean`. The weights move after each loss."""
 
     def validate(self) -> dict[str, float]:
-        """Figures on held-out data. With none, the last weights stay.
-
-        Otherwise, those with the lowest first figure do, or the highest if it is a return.
-        """
+        """Figures on held-out data, the metric among them. With none, the last weights stay."""
 
 
-def mixed_precision(device: torch.device, precision: Precision) -> torch.autocast:
-    if precision == "auto" and device.type == "cpu":
-        is_fast = torch.cpu._is_avx512_bf16_supported()
-    else:
-        is_fast = precision == "bfloat16" or (precision == "auto" and device.type == "cuda")
-    return torch.autocast(device.type, torch.bfloat16, enabled=is_fast)
+@contextmanager
+def fitting(options: Training) -> Iterator[None]:
+    """The whole of a fit goes in this block, which first checks the options and claims the folder.
 
-
-def check_options(options: Training) -> None:
-    """Fail before any data is read."""
+    So a fit that cannot start fails before any data is read.
+    """
     options.check()
     check_trackers(options.track)
-    if not options.resume:
-        can_resume = (options.out / CHECKPOINT).exists()
-        check_unused(options.out, "pass --resume" if can_resume else "remove it")
+    processes.join(choose_device(options.device))
+    remedy = "pass --resume" if (options.out / CHECKPOINT).exists() else "remove it"
+    with ExitStack() as stack:
+        refusal = None
+        if processes.index() == 0:
+            try:
+                stack.enter_context(claim_folder(options.out, None if options.resume else remedy))
+            except SpirulaError as error:
+                refusal = error
+        if refusal := processes.agree(refusal):
+            raise refusal
+        yield
 
 
 @contextmanager
@@ -89,23 +102,19 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
-    """Leave the best model in `options.out`, beside its figures and a checkpoint."""
-    accelerator = Accelerator(
-        device_placement=False,
-        cpu=not torch.accelerator.is_available(),  # or processes on CPUs would not find each other
-        log_with=list(options.track) or None,
-        project_dir=options.out,
-    )
-    device, model = _device(options.device, accelerator), task.model
+    """Leave the best model in `options.out`, beside its figures and a checkpoint.
+
+    Call it within `fitting`.
+    """
+    device, model, is_first = choose_device(options.device), task.model, processes.index() == 0
     model.to(device).train()
     optimizer, progress = task.optimizer(), Progress(_recipe(task, options))
     rates = [group["lr"] for group in optimizer.param_groups]
     if options.resume and has_checkpoint(options.out):
         progress = read_checkpoint(options.out, model, optimizer, progress.recipe)
-    accelerator.wait_for_everyone()
-    if accelerator.is_main_process:
-        for leftover in filter(is_unfinished, options.out.glob(".*")):
-            leftover.unlink()
+    shared = processes.sharing_gradients(model)
+    if is_first:
+        remove_unfinished(options.out)
         write_checkpoint(options.out, model, optimizer, progress)
 
     def fraction() -> float:
@@ -126,7 +135,6 @@ def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
             check_finite(loss.item())
         optimizer.zero_grad()
         loss.backward()
-        processes.synchronize(model)
         try:
             optimizer.step()
         except RuntimeError:  # SOAP cannot decompose a gradient that is not finite
@@ -141,36 +149,35 @@ def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
         with torch.no_grad():
             figures = task.validate()
         model.train()
-        name, figure = next(iter(figures.items()), ("", 0.0))
-        check_finite(score := -figure if name.endswith("return") else figure)
+        check_finite(score := task.metric.cost(figures))
         row = {"step": progress.step, "seconds": round(progress.seconds, 2), "loss": loss}
+        metric = {task.metric.name: figures[task.metric.name]} if figures else {}  # it comes first
         is_best, progress.best = score <= progress.best, min(score, progress.best)
-        progress.history.append({**row, **figures})
-        if accelerator.is_main_process:
+        progress.history.append({**row, **metric, **figures})
+        if is_first:
             if is_best:
                 keep(model, options.out)
             report.record(progress.history, fraction())
             write_checkpoint(options.out, model, optimizer, progress)
 
     losses: list[Tensor] = []
-    with Report(accelerator, options, progress.recipe) as report, seeded(options.seed):
+    with Report(options, progress.recipe) as report, seeded(options.seed):
         clock = time.monotonic()
         while (done := fraction()) < 1:
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * task.schedule(done)
-            losses += map(
-                update, task.losses(_begin_step(options.seed, progress.step, done, device))
-            )
+            step = _begin_step(options.seed, progress.step, done, device)
+            losses += map(update, shared(task.losses(step)))
             if progress.step:  # the first step may compile kernels
                 progress.seconds += time.monotonic() - clock
-            if options.minutes and accelerator.num_processes > 1:  # all must agree on when to stop
-                progress.seconds = broadcast_object_list([progress.seconds])[0]
+            if options.minutes:  # all must agree on when to stop
+                progress.seconds = processes.agree(progress.seconds)
             progress.step, clock = progress.step + 1, time.monotonic()
             if int(fraction() * task.validations) > int(done * task.validations):
                 review(torch.stack(losses).mean().item())
                 losses.clear()
             report.advance(fraction())
-    accelerator.wait_for_everyone()
+    processes.agree(None)  # the others wait for the first to finish saving
 
 
 def _begin_step(seed: int, number: int, done: float, device: torch.device) -> Step:
@@ -188,12 +195,3 @@ def _recipe(task: Task, options: Training) -> dict[str, Any]:
     settings = {k: v for k, v in dataclasses.asdict(options).items() if k not in free}
     settings = json.loads(json.dumps(settings, default=str))
     return {**settings, "data's checksum": task.fingerprint}
-
-
-def _device(name: str, accelerator: Accelerator) -> torch.device:
-    try:
-        device = torch.device(accelerator.device if name == "auto" else name)
-        torch.zeros(1, device=device).item()
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise SpirulaError(f"There is no device {name!r} here. Try cpu or auto.") from error
-    return device

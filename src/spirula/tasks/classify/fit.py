@@ -22,14 +22,14 @@ from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.errors import SpirulaError
 from spirula.models import Classifier
 from spirula.models.folder import open_as
-from spirula.stream.runners import first_weight
+from spirula.tasks.classify.options import FitClassify
 from spirula.tasks.classify.sizing import MANY, build, is_small_set, with_defaults
 from spirula.tasks.classify.use import check_example, collate, score
-from spirula.tasks.options import FitClassify
 from spirula.tasks.stacks import products_in
 from spirula.training import processes
+from spirula.training.devices import device_of
 from spirula.training.optimizers import cosine, make_optimizer
-from spirula.training.runner import Step, check_options, seeded, train
+from spirula.training.runner import Metric, Step, fitting, seeded, train
 
 _MOST_HELD_OUT = 2000
 _BY_PLACE: dict[str, Any] = {"init": "long", "crop": 0.0}
@@ -40,16 +40,16 @@ _BATCHES_SORTED = 4  # lengths are sorted within this many batches, to save on p
 def fit_classifier(options: FitClassify) -> Classifier:
     """Train a model, and return the best weights, which are also saved in `options.out`."""
     options = options.with_preset()
-    check_options(options)
-    training, held_out = _read(options)
-    with seeded(options.seed):
-        task = ClassifyTask(training, held_out, options)
-    is_open = options.init is None and options.crop is None and options.constraint == "stable"
-    if is_open and is_small_set(training) and _needs_places(task, options):
+    with fitting(options):
+        training, held_out = _read(options)
         with seeded(options.seed):
-            task = ClassifyTask(training, held_out, dataclasses.replace(options, **_BY_PLACE))
-    train(task, options)
-    return open_as(Classifier, options.out)
+            task = ClassifyTask(training, held_out, options)
+        is_open = options.init is None and options.crop is None and options.constraint == "stable"
+        if is_open and is_small_set(training) and _needs_places(task, options):
+            with seeded(options.seed):
+                task = ClassifyTask(training, held_out, dataclasses.replace(options, **_BY_PLACE))
+        train(task, options)
+        return open_as(Classifier, options.out)
 
 
 def _needs_places(task: "ClassifyTask", options: FitClassify) -> bool:
@@ -76,6 +76,8 @@ def _needs_places(task: "ClassifyTask", options: FitClassify) -> bool:
 
 
 class ClassifyTask:
+    metric = Metric("validation_error", better="lower")
+
     def __init__(self, training: list[Example], held_out: list[Example], options: Any) -> None:
         self.lengths = np.array([max(map(len, example.parts)) for example in training])
         options = with_defaults(options, training, self.lengths)
@@ -159,7 +161,7 @@ class ClassifyTask:
             return {}
         confusion, loss = score(self.model, processes.own(self.held_out))
         sums = torch.tensor(
-            [confusion.trace(), loss, confusion.sum()], device=first_weight(self.model).device
+            [confusion.trace(), loss, confusion.sum()], device=device_of(self.model)
         )
         right, loss, count = processes.total(sums).tolist()
         return {"validation_error": 1 - right / count, "validation_loss": loss / count}

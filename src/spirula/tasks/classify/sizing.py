@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from spirula.data.sequences import Example
 from spirula.layers import RTF
 from spirula.models import Classifier
-from spirula.tasks.options import FitClassify
+from spirula.tasks.classify.options import FitClassify
 from spirula.tasks.stacks import check_step_size
 
 MANY = 1000  # examples
@@ -60,7 +60,7 @@ def build(
     period = 2 * scipy.fft.next_fast_len(max(order, int(np.quantile(steps, 0.9))) // 2 + 1, True)
     layers = options.width * options.blocks
     values = layers * (6 * batch_size * len(training[0].parts) * steps.max() + 8 * period)
-    check_step_size(layers * (2 * options.width + 4 * order), values)
+    check_step_size(layers * (2 * options.width + 4 * order), values, options.device)
     model = Classifier(
         256 if first.ndim == 1 else first.shape[1],
         sorted({str(example.label) for example in training}, key=_naturally),

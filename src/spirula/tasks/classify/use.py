@@ -58,7 +58,9 @@ def run_classifier(
         ([example.name for example in group], logits.softmax(1).numpy())
         for group, logits in predict(model, _read(model, Path(data), labelled=False))
     )
-    return write_predictions(Path(out), model.labels, answers, overwrite=overwrite)
+    return write_predictions(
+        Path(out), model.labels, answers, overwrite=overwrite, source=Path(data)
+    )
 
 
 def _running_answers(model: Classifier, raw: pipes.Raw | None) -> Iterator[NDArray[Any]]:
@@ -75,7 +77,7 @@ def _running_answers(model: Classifier, raw: pipes.Raw | None) -> Iterator[NDArr
         steps = torch.from_numpy(ready).view(
             1, len(ready) // model.frame, model.frame * model.inputs
         )
-        yield stream.chunk(steps)[0].softmax(1).float().numpy()
+        yield stream.chunk(steps)[0].softmax(1).float().cpu().numpy()
 
 
 def _read(model: Classifier, data: Path, labelled: bool) -> Iterator[Example]:

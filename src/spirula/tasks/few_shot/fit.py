@@ -17,11 +17,12 @@ from spirula.models.few_shot import POSES
 from spirula.models.folder import open_as
 from spirula.models.snail import FEW_SHOT
 from spirula.tasks.few_shot.episodes import Indices, distort, draw_episodes, pick_examples
+from spirula.tasks.few_shot.options import FitFewShot
 from spirula.tasks.few_shot.use import embed_all, score_episodes
-from spirula.tasks.options import FitFewShot
 from spirula.training import processes
+from spirula.training.devices import mixed_precision
 from spirula.training.optimizers import rise_and_fall
-from spirula.training.runner import Step, check_options, mixed_precision, seeded, train
+from spirula.training.runner import Metric, Step, fitting, seeded, train
 from spirula.training.soap import SOAP
 
 _BUILT_IN = "conv", "resnet"
@@ -38,11 +39,11 @@ def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> FewS
     """
     _refuse_unused(options, embedding is not None)
     options = options.with_preset()
-    check_options(options)
-    with seeded(options.seed):
-        task = _FewShotTask(options, embedding)
-    train(task, options)
-    return open_as(FewShotModel, load(options.out, external=embedding))
+    with fitting(options):
+        with seeded(options.seed):
+            task = _FewShotTask(options, embedding)
+        train(task, options)
+        return open_as(FewShotModel, load(options.out, external=embedding))
 
 
 def _refuse_unused(options: FitFewShot, has_module: bool) -> None:
@@ -59,7 +60,7 @@ def _refuse_unused(options: FitFewShot, has_module: bool) -> None:
 
 
 class _FewShotTask:
-    validations = 20
+    validations, metric = 20, Metric("validation_error", better="lower")
 
     def __init__(self, options: FitFewShot, embedding: nn.Module | None) -> None:
         self.options, shape = options, None

@@ -72,7 +72,9 @@ def run_fewshot(
     _check_kind(learner.model, Path(queries))
     batches = read_queries(Path(queries), size=shape[-1], channels=shape[0])
     answers = ((names, learner.probabilities(batch).numpy()) for names, batch in batches)
-    return write_predictions(Path(out), classes.names, answers, overwrite=overwrite)
+    return write_predictions(
+        Path(out), classes.names, answers, overwrite=overwrite, source=Path(queries)
+    )
 
 
 def read_for(model: FewShotModel, data: Location, split: Location | None, fewest: int) -> Classes:

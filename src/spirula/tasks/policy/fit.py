@@ -17,13 +17,13 @@ from spirula.errors import SpirulaError
 from spirula.layers import RTF
 from spirula.models import SNAIL, PixelEmbedding, Policy
 from spirula.models.folder import open_as
-from spirula.tasks.options import FitPolicy
 from spirula.tasks.policy.agent import Actor
+from spirula.tasks.policy.options import FitPolicy
 from spirula.tasks.policy.rollouts import Rollout, advantages, hint_size, roll_out
 from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
 from spirula.training.optimizers import make_optimizer, rise_and_fall
-from spirula.training.runner import Step, check_options, seeded, train
+from spirula.training.runner import Metric, Step, fitting, seeded, train
 
 _VALIDATION_SEED, _SCALING_SEED = 2**42, 2**43  # no step of training has these
 
@@ -34,13 +34,13 @@ def fit_policy(options: FitPolicy, embedding: nn.Module | None = None) -> Policy
     `embedding` turns image observations into vectors, in place of the built-in one.
     """
     options = options.with_preset()
-    check_options(options)
-    sizes = {name: getattr(options, name) for name in ("pulls", "arms", "episodes", "horizon")}
-    with closing(make_environment(options.environment, **sizes)) as environment:
-        with seeded(options.seed):
-            task = PolicyTask(environment, options, embedding)
-        train(task, options)
-    return open_as(Policy, options.out, external=embedding)
+    with fitting(options):
+        sizes = {name: getattr(options, name) for name in ("pulls", "arms", "episodes", "horizon")}
+        with closing(make_environment(options.environment, **sizes)) as environment:
+            with seeded(options.seed):
+                task = PolicyTask(environment, options, embedding)
+            train(task, options)
+        return open_as(Policy, options.out, external=embedding)
 
 
 class PolicyTask:
@@ -51,6 +51,12 @@ class PolicyTask:
     ) -> None:
         self.environment, self.options, is_gym = environment, options, isinstance(environment, Gym)
         self.informed = not is_gym and not options.blind_critic
+        # Regret, where it is known, has far less noise than the return.
+        self.metric = (
+            Metric("validation_return", better="higher")
+            if is_gym
+            else Metric("validation_regret", better="lower")
+        )
         steps = 4096 if is_gym else 12_800
         self.trials = options.trials or int(np.clip(steps // environment.horizon // 8 * 8, 16, 512))
         self.default_steps = 200 if is_gym else 1000
@@ -58,7 +64,9 @@ class PolicyTask:
         widths = sum(getattr(module, "out_channels", None) or 0 for module in self.model.modules())
         each = environment.horizon * (3 * environment.spaces.token_size + widths)
         check_step_size(
-            sum(weight.numel() for weight in self.model.parameters()), self.trials * each
+            sum(weight.numel() for weight in self.model.parameters()),
+            self.trials * each,
+            options.device,
         )
         self._fit_scalings()
 
@@ -133,7 +141,6 @@ class PolicyTask:
             played = play(self.environment, dice, partial(Actor, self.model, len(dice), None))
             returns.append(played.rewards.sum(1))
             regrets += [] if played.regrets is None else [played.regrets.sum(1)]
-        # Regret, where it is known, has far less noise than the return.
         figures = {"validation_regret": regrets, "validation_return": returns}
         like = self.model.scaling.mean
         return {

@@ -1,7 +1,7 @@
 """Scoring a policy on fresh trials, beside the classic ways to play them."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,10 +39,11 @@ def evaluate_policy(
     from spirula.tasks import pictures  # other jobs need not wait for matplotlib
 
     policy, seed = open_as(Policy, model).eval(), check_count("seed", seed, 0)
-    if plot is not None:
-        pictures.check_path(Path(plot), overwrite)
     trained = {name: size for name, size in policy.sizes if name in sizes_of(environment)}
-    with closing(make_environment(environment, **{**trained, **sizes})) as world:
+    with (
+        nullcontext() if plot is None else pictures.claim(Path(plot), overwrite) as picture,
+        closing(make_environment(environment, **{**trained, **sizes})) as world,
+    ):
         if world.spaces != policy.spaces:
             raise SpirulaError(
                 f"{environment} has other observations or actions than {policy.environment}, as "
@@ -53,12 +54,12 @@ def evaluate_policy(
         players = {name: partial(baseline, world) for name, baseline in world.baselines().items()}
         players["agent"] = partial(_agent, policy, sample)
         scores = {name: _Score(world, player, trials, seed) for name, player in players.items()}
-    if plot is not None:
-        title = "Mean reward so far" if isinstance(world, Gym) else "Mean regret so far"
-        lines = {name: score.curve() for name, score in scores.items()}
-        if not isinstance(world, Gym):
-            del lines["random"]  # it would flatten the others
-        pictures.save(Path(plot), [pictures.curves(lines, title)], [], overwrite)
+        if picture is not None:
+            title = "Mean reward so far" if isinstance(world, Gym) else "Mean regret so far"
+            lines = {name: score.curve() for name, score in scores.items()}
+            if not isinstance(world, Gym):
+                del lines["random"]  # it would flatten the others
+            pictures.draw(picture, [pictures.curves(lines, title)])
     figures = {name: score.figures() for name, score in scores.items()}
     return {
         **figures.pop("agent"),

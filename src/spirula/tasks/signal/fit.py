@@ -15,12 +15,12 @@ from spirula.errors import SpirulaError
 from spirula.models import SignalModel
 from spirula.models.folder import open_as
 from spirula.stream import Stream
-from spirula.tasks.options import FitSignal
+from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.use import SETTLING
 from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
 from spirula.training.optimizers import rise_and_fall
-from spirula.training.runner import Step, check_options, seeded, train
+from spirula.training.runner import Metric, Step, fitting, seeded, train
 from spirula.training.soap import SOAP
 
 _FEWEST_ROWS = 128
@@ -31,16 +31,19 @@ _ROWS_FOR_EACH_ORDER = 400
 
 def fit_signal(options: FitSignal) -> SignalModel:
     """Train a model, and return the best weights, which are also saved in `options.out`."""
-    check_options(options)
-    pair = Pair(Path(options.data), options.input, options.target, records.parse_rows(options.rows))
-    x, y = map(torch.from_numpy, pair.read())
-    with seeded(options.seed):
-        task = _SignalTask(x, y, pair, options)
-    train(task, options)
-    return open_as(SignalModel, options.out)
+    with fitting(options):
+        rows = records.parse_rows(options.rows)
+        pair = Pair(Path(options.data), options.input, options.target, rows)
+        x, y = map(torch.from_numpy, pair.read())
+        with seeded(options.seed):
+            task = _SignalTask(x, y, pair, options)
+        train(task, options)
+        return open_as(SignalModel, options.out)
 
 
 class _SignalTask:
+    metric = Metric("validation_relative_rmse", better="lower")
+
     def __init__(self, x: Tensor, y: Tensor, pair: Pair, options: FitSignal) -> None:
         state_size = options.state_size or min(16, max(2, len(x) // _ROWS_FOR_EACH_ORDER))
         fewest = max(_FEWEST_ROWS, 8 * state_size)
@@ -62,6 +65,7 @@ class _SignalTask:
         check_step_size(
             members * layers * 2 * (options.width + state_size),
             4 * layers * (options.batch_size + 4) * options.window,
+            options.device,
         )
         model = SignalModel(
             x.shape[1],

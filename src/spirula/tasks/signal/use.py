@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 import torch
@@ -13,11 +13,14 @@ from spirula.data import pipes, records, writers
 from spirula.data.pairs import Pair
 from spirula.data.selection import Block
 from spirula.errors import SpirulaError, check_choice, check_count
+from spirula.files import PIPE
 from spirula.models import SignalModel
 from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
 
-_PIPE = Path("-")
+if TYPE_CHECKING:
+    from spirula.tasks.pictures import Scene
+
 _BLOCK_ROWS, _SHOWN_ROWS = 1 << 14, 500
 SETTLING = 3 / 8  # of a window is for the model to forget that it started at rest
 
@@ -47,21 +50,22 @@ def evaluate_signal(
     return {"rmse": (errors.mean() / count).sqrt().item(), "rows": count, "by_target": by_target}
 
 
-def first_predictions(
+def show_predictions(
     model: SignalModel,
-    data: Location,
+    data: Location | None,
     *,
     input: Sequence[str] = (),
     target: Sequence[str] = (),
     rows: str = ":",
-) -> tuple[str, Block, Block]:
-    """The first target's name, and its first measured and predicted values after the warm-up."""
-    measured, predicted = next(_free_run(model, data, input, target, rows, 50))
-    return (
-        _output_names(model)[0],
-        measured[:_SHOWN_ROWS, 0].numpy(),
-        predicted[:_SHOWN_ROWS, 0].numpy(),
-    )
+) -> "Scene":
+    """For `inspect`: the first target's first measured and predicted values after the warm-up."""
+    from spirula.tasks import pictures  # the other commands need not wait for matplotlib
+
+    if data is None:
+        return pictures.Scene()
+    first = next(_free_run(model, data, input, target, rows, 50))
+    measured, predicted = (values[:_SHOWN_ROWS, 0].numpy() for values in first)
+    return pictures.Scene(pictures.prediction(_output_names(model)[0], measured, predicted))
 
 
 def _free_run(
@@ -132,9 +136,9 @@ def run_signal(
     columns = [input] if isinstance(input, str) else input or model.inputs
     stdin, stdout = pipes.standard("stdin"), pipes.standard("stdout")
     check_choice("raw", raw or "f32le", get_args(pipes.Raw))
-    if raw and _PIPE not in (data, out):
+    if raw and PIPE not in (data, out):
         raise SpirulaError("raw is the format of a pipe, and neither side is one.")
-    if data != _PIPE:
+    if data != PIPE:
         _check_rate(model, data)
         blocks = records.read_blocks(data, columns or None, records.parse_rows(rows))
     elif rows != ":" or (raw and input):
@@ -150,11 +154,11 @@ def run_signal(
         _check_width(x, channels, "input", data)
         return _checked(stream.chunk(x[None])[0], data)
 
-    if out == _PIPE:
+    if out == PIPE:
         return writers.write_pipe(stdout, map(answer, blocks), raw)
     names, rate = _output_names(model), records.sample_rate(data) or model.sample_rate
     return writers.write_blocks(
-        out, names, map(answer, blocks), sample_rate=rate, overwrite=overwrite
+        out, names, map(answer, blocks), sample_rate=rate, overwrite=overwrite, source=data
     )
 
 

@@ -15,13 +15,13 @@ from spirula.data.tokens import Ids, find_tokenizer, read_tokens
 from spirula.errors import SpirulaError
 from spirula.models import LanguageModel
 from spirula.models.folder import open_as
-from spirula.stream.runners import first_weight
-from spirula.tasks.options import FitText
 from spirula.tasks.stacks import check_step_size, products_in
+from spirula.tasks.text.options import FitText
 from spirula.tasks.text.use import score, token_losses
 from spirula.training import processes
+from spirula.training.devices import device_of
 from spirula.training.optimizers import make_optimizer, rise_and_fall
-from spirula.training.runner import Step, check_options, seeded, train
+from spirula.training.runner import Metric, Step, fitting, seeded, train
 
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 8, 100, 5000
 _MOST_VALIDATED = 1 << 18  # tokens, spread evenly over the held-out text
@@ -30,17 +30,22 @@ _MOST_VALIDATED = 1 << 18  # tokens, spread evenly over the held-out text
 def fit_text(options: FitText) -> LanguageModel:
     """Train a model, and return the best weights, which are also saved in `options.out`."""
     settings: Any = options.with_preset()
-    check_options(settings)
-    training, held_out, tokenizer, vocabulary = read_text(settings)
-    width, layers = settings.width, settings.width * settings.blocks
-    values = settings.batch_size * settings.context * (20 * layers + 3 * vocabulary)
-    check_step_size(width * vocabulary + layers * (12 * width + 2 * settings.state_size), values)
+    with fitting(settings):
+        training, held_out, tokenizer, vocabulary = read_text(settings)
+        model = _build(settings, tokenizer, vocabulary)
+        train(TextTask(model, training, held_out, settings), settings)
+        return open_as(LanguageModel, options.out)
+
+
+def _build(options: Any, tokenizer: str, vocabulary: int) -> LanguageModel:
+    width, layers = options.width, options.width * options.blocks
+    weights = width * vocabulary + layers * (12 * width + 2 * options.state_size)
+    values = options.batch_size * options.context * (20 * layers + 3 * vocabulary)
+    check_step_size(weights, values, options.device)
     names = "width", "blocks", "state_size", "context", "dropout", "constraint"
+    sizes = {name: getattr(options, name) for name in names}
     with seeded(options.seed):
-        sizes = {name: getattr(settings, name) for name in names}
-        model = LanguageModel(vocabulary, tokenizer=tokenizer, **sizes)
-    train(TextTask(model, training, held_out, settings), settings)
-    return open_as(LanguageModel, options.out)
+        return LanguageModel(vocabulary, tokenizer=tokenizer, **sizes)
 
 
 def read_text(options: Any) -> tuple[Ids, Ids, str, int]:
@@ -81,6 +86,8 @@ def _wikitext(folder: Path, part: str) -> Path:
 
 
 class TextTask:
+    metric = Metric("validation_loss", better="lower")
+
     def __init__(self, model: nn.Module, training: Ids, held_out: Ids, options: Any) -> None:
         self.model, self.training, self.held_out, self.options = model, training, held_out, options
         epoch = len(training) / (options.batch_size * options.context)
@@ -109,6 +116,6 @@ class TextTask:
     def validate(self) -> dict[str, float]:
         stride = self.options.context * math.ceil(len(self.held_out) / _MOST_VALIDATED)
         starts = processes.own(range(0, len(self.held_out) - 1, stride))
-        sums = score(self.model, self.held_out, starts).float().to(first_weight(self.model).device)
+        sums = score(self.model, self.held_out, starts).float().to(device_of(self.model))
         loss, count = processes.total(sums).tolist()
         return {"validation_loss": loss / count}

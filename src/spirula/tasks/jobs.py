@@ -1,0 +1,149 @@
+"""The record of a job, from which its commands, flags and Python names are derived.
+
+Each folder beside this file that has a `job.py` is a job. Nothing here or there imports torch.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from tyro.conf import Positional
+
+from spirula import tasks
+from spirula.errors import SpirulaError
+from spirula.files import PIPE
+from spirula.training.options import Training
+
+Figures = dict[str, Any]
+Flags = TypeVar("Flags", covariant=True)
+
+
+@dataclass
+class OnModel:
+    """The flags of a command on a saved model. A job adds its own in a subclass of the command."""
+
+    model: Positional[Path]
+    """The model's folder."""
+
+    def own_flags(self) -> dict[str, Any]:
+        """The job's flags, by name. Those that are None are left to its function's defaults."""
+        command = next(kind for kind in (Eval, Run, Inspect) if isinstance(self, kind))
+        shared = {field.name for field in dataclasses.fields(command)}
+        return {k: v for k, v in vars(self).items() if k not in shared and v is not None}
+
+
+@dataclass(kw_only=True)
+class _OnDevice(OnModel):
+    device: str = "cpu"
+    """cpu, cuda, cuda:1, ..., or auto for CUDA where there is one."""
+
+
+@dataclass
+class Eval(_OnDevice):
+    """Score a model on data."""
+
+    data: Positional[str]
+    """Data of the kind that it was fitted on, or an environment."""
+    json: bool = False
+    """Print the figures as JSON."""
+    overwrite: bool = False
+    """Replace the plot, where there is one, if it exists."""
+
+    def call(self, evaluate: Callable[..., Figures], model: Any) -> Figures:
+        return evaluate(model, self.data, **self.own_flags())
+
+    def summarise(self, figures: Figures) -> str:
+        """What is printed without --json."""
+        return "\n".join(f"{name}: {value}" for name, value in figures.items())
+
+
+@dataclass
+class Run(_OnDevice):
+    """Stream inputs through a model, in constant memory, or sample text from it."""
+
+    data: Positional[Path | None] = None
+    """The inputs, or - for a pipe. For a few-shot model, an image or a folder or zip of them."""
+    out: Path | None = None
+    """A new .csv, .tsv, .wav or .flac file, or - for a pipe: the default for pipes and text."""
+    overwrite: bool = False
+    """Replace the output file if it exists."""
+
+    def call(self, run: Callable[..., Any], model: Any) -> None:
+        if self.data is None:
+            raise SpirulaError("Name the inputs after the model.")
+        if self.out is None and self.data != PIPE:
+            raise SpirulaError("Name a file to write with --out.")
+        out = self.out or PIPE
+        count = run(model, self.data, out, overwrite=self.overwrite, **self.own_flags())
+        if out != PIPE:
+            print(f"Wrote {count} rows to {out}")
+
+
+@dataclass
+class Inspect(OnModel):
+    """Print a model's size, memory and stability, and draw what it has learned."""
+
+    data: Positional[Path | None] = None
+    """Data to show the model at work on."""
+    out: Path | None = None
+    """A new .png, .svg or .pdf file. By default, the model's name with .png."""
+    json: bool = False
+    """Print the figures as JSON."""
+    overwrite: bool = False
+    """Replace the picture if it exists."""
+
+
+@dataclass(frozen=True)
+class Command(Generic[Flags]):
+    """A dataclass of flags, and the function that they go to, as "module.name" in the folder."""
+
+    flags: type[Flags]
+    function: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What a folder's `job.py` holds, under the name `JOB`.
+
+    Args:
+        name: the word after `spirula fit`.
+        model: the name of the class that it trains, by which a saved model finds its job.
+        fit: its function takes the options, and returns the model.
+        eval: its function takes the model, the data and the flags, and returns figures.
+        run: its function takes the model, the data, the output, `overwrite` and the flags, and
+            returns the rows written. For a job with none, a sentence that says what to use instead.
+        inspect: its function takes the model, the data or None, and the flags, and returns a
+            `tasks.pictures.Scene`.
+        layer: the submodule that reads sequences, if that is not the model itself.
+    """
+
+    name: str
+    model: str
+    fit: Command[Training]
+    eval: Command[Eval]
+    run: Command[Run] | str = "In Python, spirula.Stream runs it."
+    inspect: Command[Inspect] | None = None
+    layer: str = ""
+
+    def load(self, command: Command[Any]) -> Any:
+        """Import a command's function, and with it torch."""
+        folder = next(folder for folder, job in find_jobs().items() if job is self)
+        module, name = command.function.rsplit(".", 1)
+        return getattr(import_module(f"{tasks.__name__}.{folder}.{module}"), name)
+
+
+@cache
+def find_jobs() -> dict[str, Job]:
+    """Each job, by the name of its folder."""
+    records = (record for root in tasks.__path__ for record in Path(root).glob("*/job.py"))
+    folders = sorted(record.parent.name for record in records)
+    return {folder: import_module(f"{tasks.__name__}.{folder}.job").JOB for folder in folders}
+
+
+def job_of(model: object) -> Job | None:
+    kinds = [kind.__name__ for kind in type(model).__mro__]
+    return next((job for kind in kinds for job in find_jobs().values() if job.model == kind), None)
