@@ -159,8 +159,14 @@ class RTF(Layer):
 
     def coefficients(self) -> tuple[Tensor, Tensor]:
         """(b, a), each (channels, state_size + 1) in float64, for `scipy.signal.lfilter`."""
-        a = self._denominator()
-        b, a = self._recurrence(a, self._folded(a, self.state_size + 1))
+        if self.constraint == "stable":
+            weights = self._spread(self.denominator), self._spread(self.budget)
+            b, a = ops.stable_coefficients(
+                *weights, self.numerator, self.direct, self.ceiling, self.period
+            )
+        else:
+            a = self._denominator()
+            b, a = self._recurrence(a, self._folded(a, self.state_size + 1))
         return b, F.pad(a, (1, 0), value=1.0)
 
     def unstable_channels(self) -> Tensor:

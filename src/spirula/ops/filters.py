@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spirula.ops.cpu import convolution, denominator, recurrence
+from spirula.ops.cpu import coefficients, convolution, denominator, poles, recurrence
 from spirula.ops.cpu import folded_kernel as folding
+from spirula.ops.cpu import folded_numerator as squaring
 from spirula.ops.cpu.runtime import expect
 from spirula.ops.dispatch import Route, choose, make_autograd_op, on_triton, tuned
 from spirula.ops.portable import convolution as by_fft
@@ -66,6 +67,69 @@ _folded_kernel = tuned(
     differentiable=3,
     outputs_like=lambda a, b, *rest: b.new_empty((b.shape[0], rest[2]), dtype=rest[3]),
 )
+_folded_numerator = make_autograd_op(
+    "cpu",
+    reference.folded_numerator,
+    squaring.forward,
+    squaring.backward,
+    differentiable=3,
+    outputs_like=lambda a, *_: a.new_empty((a.shape[0], a.shape[1] + 1)),
+)
+_stable_coefficients = make_autograd_op(
+    "cpu",
+    reference.stable_coefficients,
+    coefficients.forward,
+    coefficients.backward,
+    differentiable=4,
+    outputs_like=lambda raw, *_: tuple(
+        raw.new_empty((raw.shape[0], raw.shape[1] + more), dtype=torch.float64) for more in (1, 0)
+    ),
+)
+
+
+def stable_coefficients(
+    raw: Tensor, logits: Tensor, numerator: Tensor, direct: Tensor, ceiling: float, period: int
+) -> tuple[Tensor, Tensor]:
+    """The filters that stable weights stand for, in one call for any number of layers.
+
+    Args:
+        raw, numerator: (channels, order), as an RTF's `denominator` and `numerator`.
+        logits, direct: (channels,), as its `budget` and `direct`.
+
+    Returns:
+        b (channels, order + 1), and a (channels, order) without its leading 1, in float64.
+    """
+    weights = working(raw), working(logits), working(numerator), working(direct)
+    if _can_square(weights):
+        return _stable_coefficients(*weights, ceiling, period)
+    a = stable_denominator(raw, logits, ceiling)
+    return folded_numerator(a, numerator, direct, period), a
+
+
+def folded_numerator(
+    a: Tensor, numerator: Tensor, direct: Tensor, period: int, all_stable: bool = True
+) -> Tensor:
+    """b (channels, order + 1), such that the response of B/A starts with the folded kernel."""
+    weights = widen(a), working(numerator), working(direct)
+    if all_stable and _can_square(weights):
+        return _folded_numerator(*weights, period)
+    return times_denominator(folded_kernel(*weights, period, a.shape[1] + 1, weights[0].dtype), a)
+
+
+def _can_square(weights: tuple[Tensor, ...]) -> bool:
+    return weights[0].shape[1] <= squaring.HIGHEST_ORDER and choose("", weights) is Route.NUMBA
+
+
+def safe_in_float32(b: Tensor, a: Tensor) -> Tensor:
+    """(channels,): which filters obey the law in float32, in direct form I or transposed form II.
+
+    Both forms round before the poles. So an error is at most the rounding times |A| |1/A|, in
+    absolute sums, of a broadband output. An input's offset must not cancel in B either, as its
+    rounding would stay. b is (channels, order + 1), and a may have its leading 1 or not.
+    """
+    b, a = b.detach(), a.detach()[:, a.shape[1] + 1 - b.shape[1] :]
+    keeps_offsets = b.abs().sum(1) <= poles.FLOAT32_CONDITION * b.sum(1).abs()
+    return poles.is_well_conditioned(a.cpu()).to(a.device) & keeps_offsets
 
 
 def stable_denominator(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
@@ -86,7 +150,7 @@ def is_stable(a: Tensor) -> Tensor:
     """(count,): whether each denominator's poles are all inside the unit circle."""
     eager = choose("is_stable", [a]) is Route.NUMBA and not torch.compiler.is_compiling()
     if eager:
-        return torch.from_numpy(denominator.schur_cohn(working(a).numpy(force=True)))
+        return poles.is_stable(a.detach())
     return reference.is_stable(a)
 
 

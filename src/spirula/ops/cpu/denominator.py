@@ -1,20 +1,35 @@
 """Stable denominators: the Levinson step-up, with one denominator in each lane.
 
-Buffers are (terms, lanes). Backward undoes each step, so no intermediate polynomial is stored.
+Backward undoes each step, so no intermediate polynomial is stored.
 """
 
-import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from spirula.ops.codegen import (
+    FLOAT64,
+    Index,
+    Kernel,
+    Operand,
+    Pointer,
+    Value,
+    integer,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    pointer,
+    scalar,
+    type_of,
+    when,
+    where,
+)
+from spirula.ops.codegen.activations import sigmoid, tanh
 from spirula.ops.cpu import runtime
-from spirula.ops.cpu.activations import absolute, tanh
-from spirula.ops.cpu.jit import Array, inline, kernel, routine
-from spirula.ops.cpu.runtime import array
-from spirula.ops.cpu.simd import WIDE, Vector, load, splat, store
-from spirula.ops.cpu.sliding import accumulate, clear, dot
+from spirula.ops.cpu.lanes import WIDE, Lanes, absolute_sum, add_sliding, dot
 from spirula.ops.reference.filters import (
     BUDGET_FLOOR,
     BUDGET_SHIFT,
@@ -23,209 +38,139 @@ from spirula.ops.reference.filters import (
     TAIL_FLOOR,
 )
 
-_SHRINK, _TOTAL, _SHARE, _TAIL_SIZE, _TAIL_GAIN, _HEAD_PULL, _TAIL_PULL = range(
-    7
-)  # rows of `facts`
+_BUFFERS = 6
+_CYCLES_PER_TERM = 12
 
 
-@routine
-def _gather(rows: Array, buffer: Array) -> None:
-    if len(rows) < WIDE:
-        clear(buffer[: rows.shape[1]])
-    for j in range(rows.shape[1]):
-        for lane in range(len(rows)):
-            buffer[j, lane] = rows[lane, j]
-
-
-@routine
-def _scatter(buffer: Array, rows: Array) -> None:
-    for j in range(rows.shape[1]):
-        for lane in range(len(rows)):
-            rows[lane, j] = buffer[j, lane]
-
-
-@inline
-def _reflect(a: Array, order: int, k: Vector, scale: Vector) -> None:
+def reflect(a: Lanes, order: Index, k: Value, scale: Operand = 1) -> None:
     """a[:order] becomes (a + k * its reverse) * scale."""
-    for i in range((order + 1) // 2):
-        low, high = load(a, i * WIDE), load(a, (order - 1 - i) * WIDE)
-        store(a, i * WIDE, (low + k * high) * scale)
-        store(a, (order - 1 - i) * WIDE, (high + k * low) * scale)
+    for i in loop((order + 1) // 2):
+        low, high = a[i], a[order - 1 - i]
+        a[i], a[order - 1 - i] = (low + k * high) * scale, (high + k * low) * scale
 
 
-@routine
-def _measure(w: Array, logits: Array, ceiling: float, facts: Array) -> None:
-    """How far each lane must shrink to fit its budget, and its tail to stay below 1."""
-    head, tail = splat(w, 0), splat(w, 0)
-    for j in range(min(len(w), REFLECTIONS)):
-        head += absolute(load(w, j * WIDE))
-    for j in range(REFLECTIONS, len(w)):
-        tail += absolute(load(w, j * WIDE))
-    store(facts, _TOTAL * WIDE, head + tail)
-    store(facts, _TAIL_SIZE * WIDE, tail)
-    for lane in range(len(logits)):
-        share = 1 / (1 + math.exp(-max(BUDGET_SLOPE * logits[lane] + BUDGET_SHIFT, BUDGET_FLOOR)))
-        larger = max(ceiling * share, facts[_TOTAL, lane])
-        budget, total = ceiling * share / larger, facts[_TOTAL, lane] / larger
-        shrink = budget / math.sqrt(math.sqrt(budget**4 + total**4))
-        size = max(facts[_TAIL_SIZE, lane] * shrink, TAIL_FLOOR)
-        facts[_SHRINK, lane], facts[_SHARE, lane] = shrink, share
-        facts[_TAIL_SIZE, lane], facts[_TAIL_GAIN, lane] = size, math.tanh(size) / size
+class _StepUp:
+    """The forward pass of a tile, up to the polynomial of its reflections and its scaled tail."""
 
-
-@routine
-def _prepare(w: Array, facts: Array, k: Array, head: Array, tail: Array) -> None:
-    """The reflections k, their polynomial `head` with its leading 1, and the tail between zeros."""
-    shrink, one = load(facts, _SHRINK * WIDE), splat(w, 1)
-    store(head, 0, one)
-    for order in range(len(k)):
-        reflection = tanh(w, load(w, order * WIDE) * shrink)
-        _reflect(head[1:], order, reflection, one)
-        store(head, (1 + order) * WIDE, reflection)
-        store(k, order * WIDE, reflection)
-    gain = shrink * load(facts, _TAIL_GAIN * WIDE)
-    for j in range(len(k), len(w)):
-        store(tail, j * WIDE, load(w, j * WIDE) * gain)
-
-
-@kernel
-def _step_up(
-    raw: Array, logits: Array, ceiling: float, a: Array, start: int, stop: int, space: Array
-) -> None:
-    order, steps = raw.shape[1], min(raw.shape[1], REFLECTIONS)
-    w, facts, k, head, tail = space[0, :order], space[1], space[2, :steps], space[3], space[4]
-    mirrored, result = space[5], space[6, :order]
-    for tile in range(start, stop, WIDE):
-        end = min(tile + WIDE, stop)
-        _gather(raw[tile:end], w)
-        _measure(w, logits[tile:end], ceiling, facts)
-        _prepare(w, facts, k, head, tail)
-        clear(result[steps:])
-        for j in range(steps):
-            store(result, j * WIDE, load(head, (1 + j) * WIDE))
-        if order > steps:
-            for j in range(steps + 1):
-                store(mirrored, j * WIDE, load(head, (steps - j) * WIDE))
-            accumulate(result, 1.0, mirrored, steps, steps + 1, tail)
-        _scatter(result, a[tile:end])
-
-
-@routine
-def _step_down(k: Array, a: Array, da: Array, dangles: Array) -> None:
-    one = splat(k, 1)
-    for order in range(len(k) - 1, -1, -1):
-        reflection = load(k, order * WIDE)
-        slope = one - reflection * reflection
-        _reflect(a, order, reflection * -1.0, one / slope)
-        store(
-            dangles,
-            order * WIDE,
-            (load(da, order * WIDE) + dot(a, order - 1, order, da, 0)) * slope,
+    def __init__(
+        self, raw: Pointer, logits: Pointer, count: Value, order: Value, ceiling: Value,
+        space: Pointer,
+    ) -> None:  # fmt: skip
+        self.steps = steps = minimum(order, REFLECTIONS)
+        self.raw, self.k, self.head, self.tail, *self.spare = Lanes(space).cut(
+            *[order + REFLECTIONS + 1] * _BUFFERS
         )
-        _reflect(da, order, reflection, one)
+        self.raw.gather(raw, count, order)
+        tail_sum = absolute_sum(self.raw + steps, order - steps)
+        self.total = absolute_sum(self.raw, steps) + tail_sum
+        self.logit = logits.load(0, WIDE, count).to(FLOAT64) * BUDGET_SLOPE + BUDGET_SHIFT
+        self.share = sigmoid(maximum(BUDGET_FLOOR, self.logit))
+        larger = maximum(self.share * ceiling, self.total)  # keeps the fourth powers finite
+        budget, total = self.share * ceiling / larger, self.total / larger
+        self.shrink = budget / (_fourth(budget) + _fourth(total)).sqrt().sqrt()
+        self.size = maximum(TAIL_FLOOR, tail_sum * self.shrink)
+        self.gain = tanh(self.size) / self.size
+
+        self.head[0] = 1
+        for step in loop(steps):
+            self.k[step] = tanh(self.raw[step] * self.shrink)
+        for step in loop(steps):
+            reflect(self.head + 1, step, self.k[step])
+            self.head[step + 1] = self.k[step]
+        with when(order > steps):
+            self.tail.clear(order + steps + 1)
+            for j in loop(steps, order):
+                self.tail[j] = self.raw[j] * (self.shrink * self.gain)
 
 
-@routine
-def _unshrink(w: Array, dw: Array, facts: Array, logits: Array, dlogits: Array) -> None:
-    """From the gradients of the head's angles and of the tail, to those of the raw values."""
-    steps, shrink, zero = min(len(w), REFLECTIONS), load(facts, _SHRINK * WIDE), splat(w, 0)
-    for row, first, last in ((_HEAD_PULL, 0, steps), (_TAIL_PULL, steps, len(w))):
-        pull = zero
-        for j in range(first, last):
-            pull += load(dw, j * WIDE) * (load(w, j * WIDE) * shrink)
-        store(facts, row * WIDE, pull)
-    for lane in range(len(logits)):
-        size, gain, total = facts[_TAIL_SIZE, lane], facts[_TAIL_GAIN, lane], facts[_TOTAL, lane]
-        slope, tail_pull = 1 - (gain * size) ** 2, facts[_TAIL_PULL, lane]
-        # The gradient of log(budget / total).
-        pull = (facts[_HEAD_PULL, lane] + tail_pull * slope) * (1 - facts[_SHRINK, lane] ** 4)
-        is_free = BUDGET_SLOPE * logits[lane] + BUDGET_SHIFT >= BUDGET_FLOOR
-        dlogits[lane] = pull * BUDGET_SLOPE * (1 - facts[_SHARE, lane]) * is_free
-        facts[_HEAD_PULL, lane] = -pull / total if total else 0.0
-        facts[_TAIL_PULL, lane] = tail_pull * (slope - gain) / size * facts[_SHRINK, lane]
-    gain, pull = shrink, load(facts, _HEAD_PULL * WIDE)
-    for j in range(len(w)):
-        if j == steps:
-            gain, pull = (
-                gain * load(facts, _TAIL_GAIN * WIDE),
-                pull + load(facts, _TAIL_PULL * WIDE),
-            )
-        value = load(w, j * WIDE)
-        sign = value / (absolute(value) + 1e-300)
-        store(dw, j * WIDE, load(dw, j * WIDE) * gain + sign * pull)
+def _fourth(x: Value) -> Value:
+    return x * x * (x * x)
 
 
 @kernel
-def _step_up_backward(
-    da: Array, raw: Array, logits: Array, ceiling: float, draw: Array, dlogits: Array,
-    start: int, stop: int, space: Array,
-) -> None:  # fmt: skip
-    order, steps = raw.shape[1], min(raw.shape[1], REFLECTIONS)
-    w, facts, k, head, tail = space[0, :order], space[1], space[2, :steps], space[3], space[4]
-    gradient, dw, backwards = space[5], space[6, :order], space[7]
-    for tile in range(start, stop, WIDE):
-        end = min(tile + WIDE, stop)
-        _gather(raw[tile:end], w)
-        _gather(da[tile:end], gradient)
-        _measure(w, logits[tile:end], ceiling, facts)
-        _prepare(w, facts, k, head, tail)
-        if order > steps:
-            clear(dw[steps:])
-            accumulate(dw[steps:], 1.0, head, steps, steps + 1, gradient)
-            for j in range(order):
-                store(backwards, j * WIDE, load(gradient, (order - 1 - j) * WIDE))
-            accumulate(gradient[:steps], 1.0, tail, order - 1, order - steps, backwards[1:])
-        _step_down(k, head[1:], gradient, dw)
-        _unshrink(w, dw, facts, logits[tile:end], dlogits[tile:end])
-        _scatter(dw, draw[tile:end])
+def _step_up(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> None:
+    raw, logits, a = pointer(type_of(raw_type)), pointer(type_of(logit_type)), pointer(FLOAT64)
+    ceiling, order = scalar(FLOAT64), integer()
+    start, stop, space = integer(), integer(), pointer(FLOAT64)
+    for first in loop(start, stop, WIDE):
+        count = minimum(WIDE, stop - first)
+        up = _StepUp(raw + first * order, logits + first, count, order, ceiling, space)
+        result = up.head + 1
+        if has_tail:
+            result = up.spare[0]
+            for j in loop(order):
+                result[j] = where(j < REFLECTIONS, up.head[j + 1], 0.0)
+            add_sliding(result, order, up.head, up.tail, REFLECTIONS + 1)
+        result.scatter(a + first * order, count, order)
 
 
 @kernel
-def _schur_cohn(a: Array, stable: Array) -> None:
-    for row in range(len(a)):
-        for order in range(a.shape[1], 0, -1):
-            k = a[row, order - 1]
-            if not abs(k) < 1:
-                stable[row] = False
-                break
-            scale = 1 / (1 - k * k)
-            for i in range(order // 2):
-                low, high = a[row, i], a[row, order - 2 - i]
-                a[row, i], a[row, order - 2 - i] = (
-                    (low - k * high) * scale,
-                    (high - k * low) * scale,
-                )
+def _step_up_backward(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> None:
+    raw, draw = pointer(type_of(raw_type)), pointer(type_of(raw_type))
+    logits, dlogits = pointer(type_of(logit_type)), pointer(type_of(logit_type))
+    da, ceiling, order = pointer(FLOAT64), scalar(FLOAT64), integer()
+    start, stop, space = integer(), integer(), pointer(FLOAT64)
+    for first in loop(start, stop, WIDE):
+        count = minimum(WIDE, stop - first)
+        up = _StepUp(raw + first * order, logits + first, count, order, ceiling, space)
+        (gradient, dw), steps, a = up.spare, up.steps, up.head + 1
+        gradient.gather(da + first * order, count, order)
+        if has_tail:
+            (dw + steps).clear(order - steps)
+            mirrored = up.head.backwards(REFLECTIONS)
+            add_sliding(dw + steps, order - steps, mirrored, gradient, REFLECTIONS + 1)
+            dw.clear(REFLECTIONS)
+            add_sliding(dw, REFLECTIONS, up.tail + steps, gradient, order - steps)
+            for j in loop(REFLECTIONS):
+                gradient[j] = gradient[j] + dw[REFLECTIONS - 1 - j]
+        for step in loop(steps - 1, -1, -1):
+            k = up.k[step]
+            slope = 1.0 - k * k
+            reflect(a, step, -k, 1.0 / slope)
+            dw[step] = (gradient[step] + dot(a.backwards(step - 1), gradient, step)) * slope
+            reflect(gradient, step, k)
+        dlogit = _unshrink(up, dw, order)
+        dlogits.store(first, dlogit.to(dlogits.element), count)
+        dw.scatter(draw + first * order, count, order)
 
 
-def _jobs(raw: Tensor, weight: int) -> list[tuple[int, int]]:
-    count, order = raw.shape
-    threads = runtime.threads_for(weight * count * order * 12)
-    return runtime.split(count, threads, WIDE)
+def _unshrink(up: _StepUp, dw: Lanes, order: Value) -> Value:
+    """Turn the gradients of the angles and the tail into the raw ones. Returns the logit's."""
+    head_pull = dot(dw, up.raw, up.steps) * up.shrink
+    tail_pull = dot(dw + up.steps, up.raw + up.steps, order - up.steps) * up.shrink
+    slope = 1.0 - (up.gain * up.size) * (up.gain * up.size)
+    pull = (head_pull + tail_pull * slope) * (1.0 - _fourth(up.shrink))  # on log(budget / total)
+    on_all = where(up.total.equals(0.0), 0.0, -pull / up.total)
+    on_tail = on_all + tail_pull * (slope - up.gain) / up.size * up.shrink
+    for j in loop(order):
+        sign, is_head = up.raw[j] / (abs(up.raw[j]) + 1e-300), j < up.steps
+        scale = where(is_head, up.shrink, up.shrink * up.gain)
+        dw[j] = dw[j] * scale + sign * where(is_head, on_all, on_tail)
+    return where(up.logit < BUDGET_FLOOR, 0.0, pull * BUDGET_SLOPE * (1.0 - up.share))
 
 
-def _workspace(raw: Tensor) -> Array:
-    (space,) = runtime.scratch(np.float64, (8, raw.shape[1] + REFLECTIONS + 1, WIDE))
-    space.fill(0)
-    return space
+def _launch(code: Kernel, shape: torch.Size, *arguments: Any) -> None:
+    count, order = shape
+
+    def work(job: tuple[int, int]) -> None:
+        (space,) = runtime.scratch(np.float64, (_BUFFERS, order + REFLECTIONS + 1, WIDE))
+        code(*arguments, order, *job, space)
+
+    threads = runtime.threads_for(_CYCLES_PER_TERM * count * order)
+    runtime.run(work, runtime.split(count, threads, WIDE))
 
 
 def forward(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
-    runtime.expect(budgets=(logits, (len(raw),)))
+    runtime.expect(budgets=(logits, raw.shape[:1]))
     a = runtime.output(raw.shape, torch.float64)
-    arguments = array(raw), array(logits), ceiling, array(a)
-    runtime.run(lambda job: _step_up(*arguments, *job, _workspace(raw)), _jobs(raw, 1))
+    code = _step_up(raw.dtype, logits.dtype, raw.shape[1] > REFLECTIONS)
+    _launch(code, raw.shape, runtime.dense(raw), runtime.dense(logits), a, ceiling)
     return a
 
 
 def backward(da: Tensor, raw: Tensor, logits: Tensor, ceiling: float) -> tuple[Tensor, Tensor]:
     draw, dlogits = runtime.output(raw.shape, raw.dtype), runtime.output(logits.shape, logits.dtype)
-    arguments = array(da), array(raw), array(logits), ceiling, array(draw), array(dlogits)
-    runtime.run(lambda job: _step_up_backward(*arguments, *job, _workspace(raw)), _jobs(raw, 2))
+    code = _step_up_backward(raw.dtype, logits.dtype, raw.shape[1] > REFLECTIONS)
+    da, raw, logits = map(runtime.dense, (da, raw, logits))
+    _launch(code, raw.shape, raw, draw, logits, dlogits, da, ceiling)
     return draw, dlogits
-
-
-def schur_cohn(a: Array) -> Array:
-    """Whether each row of a (count, order) is a stable denominator."""
-    stable = np.ones(len(a), np.bool_)
-    _schur_cohn(a.astype(np.float64), stable)
-    return stable

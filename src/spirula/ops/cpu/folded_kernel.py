@@ -14,10 +14,10 @@ from torch import Tensor
 
 from spirula.ops.cpu import runtime
 from spirula.ops.cpu.activations import minimum
-from spirula.ops.cpu.denominator import schur_cohn
 from spirula.ops.cpu.fft import conjugate, get, put, transform, untransform
 from spirula.ops.cpu.fft_plan import Plan, choose_shape, make_plan, radices
 from spirula.ops.cpu.jit import Array, inline, kernel, routine
+from spirula.ops.cpu.poles import is_stable
 from spirula.ops.cpu.runtime import aligned, array
 from spirula.ops.cpu.simd import (
     WIDE,
@@ -220,7 +220,7 @@ def _shortest_period(a: Tensor, period: int) -> int:
     while order <= _LOW_ORDER and 3 * shorter <= period:
         # Even if all poles coincide, this decay leaves less than rounding, in the gradient too.
         radius = math.exp(-(50 + 5 * order) / shorter)
-        if schur_cohn(array(a) / radius ** np.arange(1, order + 1)).all():
+        if is_stable(a.detach() / radius ** torch.arange(1.0, order + 1)).all():
             return shorter
         shorter *= 2
     return period

@@ -74,6 +74,20 @@ def folded_kernel(
     return (taps + F.pad(widen(h0)[:, None], (0, length - 1))).to(dtype)
 
 
+def folded_numerator(a: Tensor, numerator: Tensor, direct: Tensor, period: int) -> Tensor:
+    """b (channels, order + 1), such that the response of B/A starts with the folded kernel."""
+    terms, monic = a.shape[1] + 1, F.pad(a, (1, 0), value=1.0)
+    taps = folded_kernel(a, numerator, direct, period, terms, a.dtype)
+    return _circular(taps.T, monic, 2 * terms)[:terms].T
+
+
+def stable_coefficients(
+    raw: Tensor, logits: Tensor, numerator: Tensor, direct: Tensor, ceiling: float, period: int
+) -> tuple[Tensor, Tensor]:
+    a = stable_denominator(raw, logits, ceiling)
+    return folded_numerator(a, numerator, direct, period), a
+
+
 def quarantine(
     x: Tensor, lengths: Tensor | None, reset: Tensor | None, both_ways: bool
 ) -> tuple[Tensor, Tensor]:
