@@ -12,6 +12,7 @@ from spirula import ops
 from spirula.errors import SpirulaError, check_count
 from spirula.layers.base import Layer, check_input, check_state
 from spirula.layers.convolution import reference_weights
+from spirula.layers.plain import call_linear
 from spirula.layers.state import State
 
 
@@ -77,24 +78,22 @@ class AttentionBlock(Layer):
         return read.view(batch, time, self.heads, time).transpose(1, 2)
 
     def _project(self, x: Tensor) -> Tensor:
-        return ops.linear(ops.working(x), self.project.weight, self.project.bias)
+        return call_linear(self.project, ops.working(x))
 
-    def _read(
-        self, x: Tensor, qkv: Tensor, seen: Tensor, lengths: Tensor | None, sees_all: bool = False
-    ) -> Tensor:
-        """x is the last steps of qkv, and each sees the `seen` (batch, time) steps up to it."""
+    def _read(self, qkv: Tensor, seen: Tensor, sees_all: bool = False) -> Tensor:
+        """What the last steps of qkv read. Each sees the `seen` (batch, time) steps up to it."""
         if self.window is not None:
             seen = seen.clamp(max=self.window)
-        ends = torch.arange(qkv.shape[1] - x.shape[1] + 1, qkv.shape[1] + 1, device=x.device)
-        read = ops.attend(qkv, ends - seen, self.heads, self.k_size, sees_all)
-        return torch.cat([x, ops.clear_padding(ops.cast(read, x.dtype), lengths)], dim=2)
+        ends = torch.arange(qkv.shape[1] - seen.shape[1] + 1, qkv.shape[1] + 1, device=qkv.device)
+        return ops.attend(qkv, ends - seen, self.heads, self.k_size, sees_all)
+
+    def _read_from_rest(self, qkv: Tensor, reset: Tensor | None) -> Tensor:
+        seen = ops.ages(qkv.new_zeros(qkv.shape[0], dtype=torch.int64), qkv.shape[1], None, reset)
+        return self._read(qkv, seen[:, 1:], reset is None and self.window is None)
 
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
         x = ops.clear_padding(x, lengths)
-        seen = ops.ages(x.new_zeros(x.shape[0], dtype=torch.int64), x.shape[1], None, reset)
-        return self._read(
-            x, self._project(x), seen[:, 1:], lengths, reset is None and self.window is None
-        )
+        return _append(x, self._read_from_rest(self._project(x), reset), lengths)
 
     def _init_state(self, batch_size: int) -> State:
         """Keys and values, the latest last, and how many of them are real."""
@@ -113,7 +112,7 @@ class AttentionBlock(Layer):
     ) -> tuple[Tensor, State]:
         (past, count), x = self._unpack(x, state), ops.clear_padding(x, lengths)
         qkv = torch.cat([past, self._project(x)], dim=1)
-        y = self._read(x, qkv, ops.ages(count, x.shape[1], None, reset)[:, 1:], lengths)
+        y = _append(x, self._read(qkv, ops.ages(count, x.shape[1], None, reset)[:, 1:]), lengths)
         count, size = ops.ages(count, x.shape[1], lengths, reset)[:, -1], past.shape[1]
         kept = qkv[..., self.k_size :]
         if self.window is None:
@@ -126,4 +125,8 @@ class AttentionBlock(Layer):
         (past, count), qkv = self._unpack(x, state), self._project(x)
         first = past.shape[1] - count
         read = ops.attend_apart(past.to(qkv.dtype), qkv, first, self.heads, self.k_size)
-        return torch.cat([x, ops.cast(read, x.dtype)], dim=2)
+        return _append(x, read, None)
+
+
+def _append(x: Tensor, read: Tensor, lengths: Tensor | None) -> Tensor:
+    return torch.cat([x, ops.clear_padding(ops.cast(read, x.dtype), lengths)], dim=2)

@@ -1,7 +1,6 @@
 """What every layer offers, and the checks of its input."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -80,57 +79,6 @@ class Layer(nn.Module, ABC):
         check_input(x, ("batch", "alternatives"), self.in_channels)
         self.check_streamable()
         return self._branch(x, state)
-
-
-class Composite(Layer):
-    """A layer made of others. Its `flow` is written once, and serves every way of running it."""
-
-    @abstractmethod
-    def parts(self) -> list[Layer]:
-        """The layers that `flow` goes through, in order, once for each use."""
-
-    @abstractmethod
-    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
-        """The output for x. Parts are applied by `through`; all else acts on each step alone."""
-
-    @property
-    def receptive_field(self) -> float:
-        return 1 + sum(part.receptive_field - 1 for part in self.parts())
-
-    def check_streamable(self) -> None:
-        for part in self.parts():
-            part.check_streamable()
-
-    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
-        # NaN in the padding would reach the gradients of weights that act on each step.
-        y = self.flow(ops.clear_padding(x, lengths), lambda part, x: part(x, lengths, reset))
-        return ops.clear_padding(y, lengths)
-
-    def _init_state(self, batch_size: int) -> State:
-        return tuple(part._init_state(batch_size) for part in self.parts())
-
-    def _chunk(
-        self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
-    ) -> tuple[Tensor, State]:
-        self._check_parts(state)
-        states: list[State] = []
-
-        def through(part: Layer, x: Tensor) -> Tensor:
-            y, after = part.chunk(x, state[len(states)], lengths, reset)
-            states.append(after)
-            return y
-
-        y = self.flow(ops.clear_padding(x, lengths), through)
-        return ops.clear_padding(y, lengths), tuple(states)
-
-    def _branch(self, x: Tensor, state: State) -> Tensor:
-        self._check_parts(state)
-        states = iter(state)
-        return self.flow(x, lambda part, x: part.branch(x, next(states)))
-
-    def _check_parts(self, state: object) -> None:
-        if not isinstance(state, tuple) or len(state) != len(self.parts()):
-            raise SpirulaError(f"This is not a state of this {type(self).__name__}.")
 
 
 def check_input(x: object, axes: tuple[str, ...], channels: int | None) -> None:

@@ -1,6 +1,6 @@
 """Convolutions of a few taps: Hyena's, and SNAIL's (Mishra et al., 2018)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import torch
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from spirula import ops
 from spirula.errors import SpirulaError, check_count
-from spirula.layers.base import Composite, Layer, check_state
+from spirula.layers.base import Layer, check_state
+from spirula.layers.composite import Composite, Through
+from spirula.layers.plain import is_plain
 from spirula.layers.state import State
 
 
@@ -54,7 +56,8 @@ class CausalConv1d(Layer):
         return ops.cast(y, taps[0].dtype)
 
     def _taps(self, x: Tensor, age: Tensor | None) -> list[Tensor]:
-        return [*(ops.delayed(x, lag, age) for lag in range(self.reach, 0, -self.dilation)), x]
+        lags = range(self.dilation, self.reach + 1, self.dilation)
+        return [x, *(ops.delayed(x, lag, age) for lag in lags)][::-1]
 
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
         taps = self._taps(ops.clear_padding(x, lengths), steps_since_rest(reset))
@@ -202,13 +205,15 @@ class TCBlock(Composite):
     def dense_blocks(self) -> list[DenseBlock]:
         return [block for block in self.blocks if isinstance(block, DenseBlock)]
 
-    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+    def flow(self, x: Tensor, through: Through) -> Tensor:
         for block in self.parts():
             x = through(block, x)
         return x
 
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
-        return _run_stack(self.dense_blocks(), x, lengths, reset)
+        if all(is_plain(block, DenseBlock) for block in self.blocks):
+            return _run_stack(self.dense_blocks(), x, lengths, reset)
+        return super()._forward(x, lengths, reset)
 
 
 def steps_since_rest(reset: Tensor | None) -> Tensor | None:

@@ -1,17 +1,16 @@
 """The residual block that every RTF model is made of, and its three fillings."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spirula import ops
 from spirula.errors import SpirulaError, check_chance, check_count
-from spirula.layers import RTF, Composite, Layer, Norm, ShortConv
+from spirula.layers import RTF, Composite, Layer, Norm, ShortConv, Through, call_linear, is_plain
 from spirula.layers.norm import NormKind
 
 MOST_BLOCKS = 1024  # in a model, so that a config cannot keep a load busy for long
-Through = Callable[[Layer, Tensor], Tensor]
 
 
 class Residual(Composite):
@@ -50,8 +49,17 @@ class Residual(Composite):
         norm = self.normalize
         hidden = self.filling(through(norm, x) if norm and self.prenorm else x, through)
         masks = self._masks(x, hidden) if self.training and self.dropout else (None, None)
-        y = ops.mix(x, hidden, self.mix.weight, self.mix.bias, *masks, gelu=self.gelu)
+        if is_plain(self.mix, nn.Linear) and self.mix.bias is not None:
+            y = ops.mix(x, hidden, self.mix.weight, self.mix.bias, *masks, gelu=self.gelu)
+        else:
+            y = x + self._call_mix(hidden, *masks)
         return through(norm, y) if norm and not self.prenorm else y
+
+    def _call_mix(self, hidden: Tensor, inner: Tensor | None, outer: Tensor | None) -> Tensor:
+        hidden = F.gelu(hidden) if self.gelu else hidden
+        y = call_linear(self.mix, hidden if inner is None else hidden * inner.to(hidden.dtype))
+        y = y if y.shape[2] == self.out_channels else F.glu(y)
+        return y if outer is None else y * outer.to(y.dtype)
 
     def _masks(self, x: Tensor, hidden: Tensor) -> tuple[Tensor | None, Tensor]:
         """Dropout's factors, before the Linear and before the sum."""
@@ -109,7 +117,7 @@ class HyenaBlock(Residual):
         super().__init__(width, filling, mix, gelu=False, dropout=dropout)
 
     def filling(self, x: Tensor, through: Through) -> Tensor:
-        projected = ops.linear(x, self.project.weight, self.project.bias)
+        projected = call_linear(self.project, x)
         x0, x1, v = through(self.short, projected).chunk(3, dim=2)
         return x0 * through(self.rtf, v * x1)
 
@@ -125,4 +133,4 @@ class FeedForward(Residual):
         super().__init__(width, {"project": project}, mix, gelu=True, dropout=dropout)
 
     def filling(self, x: Tensor, through: Through) -> Tensor:
-        return ops.linear(x, self.project.weight, self.project.bias)
+        return call_linear(self.project, x)

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from spirula import ops
 from spirula.errors import SpirulaError, check_count
-from spirula.layers import RTF, Composite, Layer, Norm, RunningMean
+from spirula.layers import RTF, Composite, Layer, Norm, RunningMean, Through, call_linear, is_plain
 from spirula.layers.base import check_input, checked_lengths
 from spirula.layers.norm import NormKind
 from spirula.layers.rtf import Constraint, Init
-from spirula.models.block import MOST_BLOCKS, Block, Through
+from spirula.models.block import MOST_BLOCKS, Block
 from spirula.models.inputs import Scaling, Tokens
 
 
@@ -90,7 +90,13 @@ class Classifier(Composite):
         lengths = checked_lengths(lengths, x)
         if self.frame > 1:
             x, lengths = _in_frames(x, lengths, self.frame)
-        features = self._features(ops.clear_padding(x, lengths), lambda part, x: part(x, lengths))
+
+        def through(part: Layer, x: Tensor) -> Tensor:
+            if isinstance(part, Block) and is_plain(part, Block):
+                return part.flow(x, through)  # padding stays finite, so it need not be cleared
+            return part(x) if lengths is None else part(x, lengths)  # type: ignore[no-any-return]
+
+        features = self._features(ops.clear_padding(x, lengths), through)
         count = max(1, x.shape[1]) if lengths is None else lengths[:, None].clamp(min=1)
         pooled = features.sum(1) / count  # the last norm has cleared the padding
         if self.compare is not None:
@@ -98,11 +104,11 @@ class Classifier(Composite):
                 raise SpirulaError(f"This model reads rows in pairs, and got {len(x)}.")
             a, b = pooled[0::2], pooled[1::2]
             pooled = self.compare(torch.cat([a, b, a - b, a * b], dim=1))
-        return ops.linear(pooled, self.head.weight, self.head.bias)
+        return call_linear(self.head, pooled)
 
     def parts(self) -> list[Layer]:
-        inner = [part for block in self._blocks() for part in block.parts()]
-        return [*inner, *([self.last_norm] if self.last_norm else []), self.pool]
+        used = *self.stack, self.last_norm, self.pool
+        return [part for part in used if isinstance(part, Layer)]
 
     def check_streamable(self) -> None:
         if self.bidirectional:
@@ -111,27 +117,21 @@ class Classifier(Composite):
                 "Fit it with --causal (bidirectional=False)."
             )
         self._check_single()
-        for block in self._blocks():
-            block.check_streamable()
+        super().check_streamable()
 
     def flow(self, x: Tensor, through: Through) -> Tensor:
         self._check_single()
         features = self._features(x, through)
-        y = through(self.pool, ops.linear(features, self.head.weight, self.head.bias))
+        y = through(self.pool, call_linear(self.head, features))
         return y if self.tokens else ops.cast(y, x.dtype)
 
     def _features(self, x: Tensor, through: Through) -> Tensor:
-        if self.scaling is None:
-            x = self.embed(x)
-        else:
-            x = self.embed(self.scaling(x).to(self.head.weight.dtype))
-        x = ops.cast(x, self.head.weight.dtype)  # under autocast too, the sum keeps its precision
-        for block in self._blocks():
-            x = block.flow(x, through)  # padding stays finite, so it need not be cleared each time
+        dtype = next(self.head.parameters()).dtype
+        x = self.embed(x if self.scaling is None else self.scaling(x).to(dtype))
+        x = ops.cast(x, dtype)  # under autocast too, the sum keeps its precision
+        for block in self.stack:
+            x = through(block, x) if isinstance(block, Layer) else block(x)
         return through(self.last_norm, x) if self.last_norm else x
-
-    def _blocks(self) -> list[Block]:
-        return [block for block in self.stack if isinstance(block, Block)]
 
     def _check_single(self) -> None:
         if self.pairs:

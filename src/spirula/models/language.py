@@ -4,9 +4,9 @@ from torch import Tensor, nn
 
 from spirula import ops
 from spirula.errors import check_count
-from spirula.layers import RTF, Composite, Layer, Norm
+from spirula.layers import RTF, Composite, Layer, Norm, Through
 from spirula.layers.rtf import Constraint
-from spirula.models.block import MOST_BLOCKS, FeedForward, HyenaBlock, Residual, Through
+from spirula.models.block import MOST_BLOCKS, FeedForward, HyenaBlock
 from spirula.models.inputs import Tokens
 
 _SPREAD = 0.02
@@ -49,22 +49,16 @@ class LanguageModel(Composite):
             self.stack += [HyenaBlock(rtf, dropout=dropout), FeedForward(width, dropout=dropout)]
         self.last_norm = Norm(width)
         nn.init.normal_(self.embed.weight, std=_SPREAD)
-        for block in self._blocks():
+        for block in self.stack:
+            assert isinstance(block, HyenaBlock | FeedForward)
             nn.init.normal_(block.mix.weight, std=_SPREAD * (2 * blocks) ** -0.5)
             nn.init.zeros_(block.mix.bias)
 
     def parts(self) -> list[Layer]:
-        return [*(part for block in self._blocks() for part in block.parts()), self.last_norm]
-
-    def check_streamable(self) -> None:
-        for block in self._blocks():
-            block.check_streamable()
+        return [*(block for block in self.stack if isinstance(block, Layer)), self.last_norm]
 
     def flow(self, x: Tensor, through: Through) -> Tensor:
         x = self.embed(x)
-        for block in self._blocks():
-            x = block.flow(x, through)
+        for block in self.stack:
+            x = through(block, x) if isinstance(block, Layer) else block(x)
         return ops.linear(through(self.last_norm, x), self.embed.weight)
-
-    def _blocks(self) -> list[Residual]:
-        return [block for block in self.stack if isinstance(block, Residual)]

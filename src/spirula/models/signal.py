@@ -1,12 +1,12 @@
 """A model of a dynamic system: measured inputs in, measured outputs out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from spirula.errors import check_count
-from spirula.layers import RTF, Composite, Layer, Sequential
+from spirula.layers import RTF, Composite, Layer, Sequential, Through
 from spirula.models.block import MOST_BLOCKS, Block
 from spirula.models.inputs import Scaling
 
@@ -63,7 +63,9 @@ class SignalModel(Composite):
     def parts(self) -> list[Layer]:
         return [network for network in self.networks if isinstance(network, Layer)]
 
-    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+    def flow(self, x: Tensor, through: Through) -> Tensor:
         scaled = self.input_scaling(x).to(self.shares.dtype)
-        outputs = torch.stack([through(network, scaled) for network in self.parts()], dim=-1)
-        return self.target_scaling.undo((outputs * self.shares).sum(-1)).to(x.dtype)
+        first, *others = (
+            through(part, scaled) * self.shares[i] for i, part in enumerate(self.parts())
+        )
+        return self.target_scaling.undo(sum(others, first)).to(x.dtype)

@@ -1,14 +1,22 @@
 """SNAIL: temporal blocks and attention, each appending to what came before."""
 
 import re
-from collections.abc import Callable
 from typing import Literal
 
 from torch import Tensor, nn
 
 from spirula import ops
 from spirula.errors import SpirulaError, check_choice, check_count
-from spirula.layers import RTF, AttentionBlock, Composite, Layer, Sequential, TCBlock
+from spirula.layers import (
+    RTF,
+    AttentionBlock,
+    Composite,
+    Layer,
+    Sequential,
+    TCBlock,
+    Through,
+    call_linear,
+)
 from spirula.models.block import MOST_BLOCKS, FeedForward
 
 Temporal = Literal["tc", "rtf"]
@@ -34,8 +42,8 @@ class FilterBlock(Composite):
     def parts(self) -> list[Layer]:
         return [self.rtf]
 
-    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
-        filtered = through(self.rtf, ops.linear(x, self.project.weight, self.project.bias))
+    def flow(self, x: Tensor, through: Through) -> Tensor:
+        filtered = through(self.rtf, call_linear(self.project, x))
         return ops.append_gated(x, filtered)
 
 
@@ -93,7 +101,7 @@ class SNAIL(Composite):
     def parts(self) -> list[Layer]:
         return [self.network]
 
-    def flow(self, x: Tensor, through: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+    def flow(self, x: Tensor, through: Through) -> Tensor:
         return through(self.network, x)
 
 
