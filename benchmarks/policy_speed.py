@@ -18,7 +18,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from spirula.environments import Bandit, Dice, Environment, make_environment, play
+from spirula.environments import Bandit, Environment, ShardedRNG, make_environment, play
 from spirula.environments.base import Outcome
 from spirula.tasks import FitPolicy, fit_policy
 from spirula.tasks.policy.agent import Actor
@@ -27,8 +27,8 @@ from spirula.tasks.policy.fit import PolicyTask
 PAPER = "linear(32) tc(32) tc(32) attention(32, 32)"
 
 
-def dice(rows: int, seed: int = 0) -> Dice:
-    return Dice(np.random.default_rng(seed), rows, slice(None))
+def rng(rows: int, seed: int = 0) -> ShardedRNG:
+    return ShardedRNG(np.random.default_rng(seed), rows, slice(None))
 
 
 def rollouts(snail: Any, rows: int) -> dict[str, float]:
@@ -43,21 +43,27 @@ def rollouts(snail: Any, rows: int) -> dict[str, float]:
     )
 
     def rereading() -> Any:
-        history, last, choice = [], None, dice(rows)
+        history, last, choice = [], None, rng(rows)
 
         def act(outcome: Outcome) -> np.ndarray:
             nonlocal last
             history.append(policy.tokens(outcome.observation, last, outcome.reward, outcome.ended))
             logits = blocks(torch.from_numpy(np.stack(history, axis=2)))[..., -1]
-            last = history[-1], choice.pick(logits.softmax(1).numpy())
+            last = history[-1], choice.categorical(logits.softmax(1).numpy())
             return last[1]
 
         return act
 
+    actor = Actor(policy, rows)
+
+    def ours() -> None:
+        actor.update()  # as in training, where the weights have moved
+        play(bandit, rng(rows), lambda: actor.start(rng(rows)))
+
     with torch.no_grad():
         calls = {
-            "ours": lambda: play(bandit, dice(rows), lambda: Actor(policy, rows, dice(rows))),
-            "reference": lambda: play(bandit, dice(rows), rereading),
+            "ours": ours,
+            "reference": lambda: play(bandit, rng(rows), rereading),
         }
         return side_by_side(calls)
 
@@ -66,12 +72,12 @@ class Trials(VecEnv):
     """Spirula's batch of trials for Stable-Baselines3, with the same inputs. All end together."""
 
     def __init__(self, world: Environment, policy: Any, rows: int) -> None:
-        self.world, self.policy, self.dice, self.render_mode = world, policy, dice(rows), None
+        self.world, self.policy, self.rng, self.render_mode = world, policy, rng(rows), None
         seen = gymnasium.spaces.Box(-10, 10, (world.spaces.token_size,))
         super().__init__(rows, seen, gymnasium.spaces.Discrete(world.spaces.actions))
 
     def reset(self) -> np.ndarray:
-        self.tokens = self.policy.tokens(self.world.start(self.dice), None, None, None)
+        self.tokens = self.policy.tokens(self.world.start(self.rng), None, None, None)
         return self.tokens
 
     def step_async(self, actions: np.ndarray) -> None:

@@ -35,12 +35,11 @@ class HiddenGoal(gymnasium.Wrapper):
 
 
 def main(out: Path, goal: Literal["direction", "speed"] = "direction", minutes: float = 45) -> None:
-    gymnasium.register(
-        name := "HiddenCheetah-v0", lambda: HiddenGoal(goal), max_episode_steps=STEPS
-    )
-    result = evaluate_policy(
-        fit_policy(FitPolicy(name, episodes=2, minutes=minutes, out=out)), name
-    )
+    def make() -> gymnasium.Env:
+        return gymnasium.wrappers.TimeLimit(HiddenGoal(goal), STEPS)
+
+    policy = fit_policy(FitPolicy(make, episodes=2, minutes=minutes, out=out))
+    result = evaluate_policy(policy, make)
     print("Mean return of the first and the second episode:", result["by_episode"])
     print("Random play:", result["baselines"]["random"]["by_episode"])
 

@@ -33,12 +33,9 @@ class HiddenGoal(gymnasium.Env):
         return self.place, -float(np.hypot(*self.place - self.goal)), self.time == STEPS, False, {}
 
 
-gymnasium.register("HiddenGoal-v0", HiddenGoal)
-
-
 def main(out: Path, steps: int = 200) -> None:
-    policy = fit_policy(FitPolicy("HiddenGoal-v0", episodes=2, steps=steps, out=out))
-    result = evaluate_policy(policy, "HiddenGoal-v0", trials=10_000)
+    policy = fit_policy(FitPolicy(HiddenGoal, episodes=2, steps=steps, out=out))
+    result = evaluate_policy(policy, HiddenGoal, trials=10_000)
     print("Mean return of the first and the second episode:", result["by_episode"])
     print("Random play:", result["baselines"]["random"]["by_episode"])
 

@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -8,7 +9,7 @@ from gymnasium import spaces
 from helpers import assert_near, printed_json, spirula, trained
 
 from spirula import Agent, SpirulaError, load, save
-from spirula.environments import Bandit, Dice, Gym, TabularMDP, make_environment, play
+from spirula.environments import Bandit, Gym, ShardedRNG, TabularMDP, make_environment, play
 from spirula.tasks import FitPolicy, evaluate_policy, fit_policy
 from spirula.tasks.policy.agent import Actor
 from spirula.tasks.policy.fit import PolicyTask
@@ -46,7 +47,7 @@ TOYS = {
     ),
     "Pixels": (spaces.Box(0, 255, (9, 12, 3), np.uint8), spaces.Box(2, 3, (2, 2))),
     "Words": (spaces.Sequence(spaces.Discrete(2)), spaces.Discrete(2)),
-    "Buttons": (spaces.Discrete(2), spaces.MultiBinary(2)),
+    "Typing": (spaces.Discrete(2), spaces.Text(2)),
     "Broken": (spaces.Discrete(2), spaces.Discrete(2), np.nan),
 }
 for name, given in TOYS.items():
@@ -54,8 +55,8 @@ for name, given in TOYS.items():
 gymnasium.register("Absent-v0", "no_such_module:Environment")
 
 
-def dice(rows, seed=0):
-    return Dice(np.random.default_rng(seed), rows, slice(None))
+def rng(rows, seed=0):
+    return ShardedRNG(np.random.default_rng(seed), rows, slice(None))
 
 
 def untrained(name, temporal="rtf", **sizes):
@@ -77,7 +78,7 @@ def test_an_update_recomputes_the_rollouts_log_probabilities(name, sizes, tempor
     task = untrained(name, temporal, **sizes)
     policy, rollout = (
         task.model,
-        roll_out(task.model, task.environment, dice(8), dice(8, 1), task.informed),
+        roll_out(Actor(task.model, 8), task.environment, rng(8), rng(8, 1), task.informed),
     )
     outputs = policy.actor(policy.embed(rollout.tokens[:, :-1]))
     assert_near(policy.likelihood(outputs, rollout.actions)[0], rollout.log_probabilities, 1e-4)
@@ -87,16 +88,39 @@ def test_an_update_recomputes_the_rollouts_log_probabilities(name, sizes, tempor
 def test_the_actor_never_sees_the_hidden_task():
     task = untrained("bandit")
     informed, blind = (
-        roll_out(task.model, Bandit(), dice(8), dice(8, 1), told) for told in (True, False)
+        roll_out(Actor(task.model, 8), Bandit(), rng(8), rng(8, 1), told) for told in (True, False)
     )
     assert torch.equal(informed.tokens, blind.tokens)
+
+
+def test_a_rollout_asks_for_the_hidden_task_once_a_step():
+    task, bandit = untrained("bandit"), Bandit(10)
+    with mock.patch.object(bandit, "secrets", wraps=bandit.secrets) as secrets:
+        roll_out(Actor(task.model, 8), bandit, rng(8), rng(8, 1), True)
+    assert secrets.call_count == 11  # and once for the state after the last action
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:0"])  # the second is elsewhere, so it gets a copy
+def test_an_actor_that_is_kept_plays_as_a_new_one(device):
+    task = untrained("Pixels-v0")
+    kept = Actor(task.model, 8, torch.device(device))
+    assert (kept.policy is task.model) == (device == "cpu")
+    roll_out(kept, task.environment, rng(8, 2), rng(8, 3), False)
+    for weight in task.model.parameters():
+        weight.data += 0.01 * torch.randn_like(weight)
+    kept.update()
+    actual, expected = (
+        roll_out(actor, task.environment, rng(8), rng(8, 1), False)
+        for actor in (kept, Actor(task.model, 8))
+    )
+    assert_near(actual.actions, expected.actions, 1e-6)
 
 
 def test_steps_are_those_of_gymnasiums_same_step_auto_reset():
     ours, actions = Gym("CartPole-v1", episodes=2), np.ones(3, np.int64)
     mode = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
     theirs = gymnasium.make_vec("CartPole-v1", 3, "sync", mode)
-    first, is_first = ours.start(dice(3)), np.ones(3, bool)
+    first, is_first = ours.start(rng(3)), np.ones(3, bool)
     assert (first == theirs.reset(seed=ours._seeds)[0]).all()
     while is_first.any():
         outcome, (seen, reward, terminated, truncated, _) = ours.step(actions), theirs.step(actions)
@@ -111,7 +135,7 @@ def test_steps_are_those_of_gymnasiums_same_step_auto_reset():
 
 def test_only_a_truncated_trial_is_bootstrapped():
     task = untrained("Parts-v0")
-    rollout = roll_out(task.model, task.environment, dice(40), dice(40, 1), False)
+    rollout = roll_out(Actor(task.model, 40), task.environment, rng(40), rng(40, 1), False)
     assert rollout.cut.any() and not rollout.cut[rollout.lengths < 6].any()  # noqa: PT018
     gains = advantages(rollout, torch.full((40, 7), 10.0), 0.5, 1.0)
     for gain, length, cut in zip(gains, rollout.lengths.tolist(), rollout.cut, strict=True):
@@ -130,7 +154,7 @@ def test_only_a_truncated_trial_is_bootstrapped():
 )
 def test_baselines_score_as_published_or_as_theory_says(world, expected, slack):
     for name, baseline in world.baselines().items():
-        played = play(world, dice(2000), lambda baseline=baseline: baseline(world, dice(2000, 1)))
+        played = play(world, rng(2000), lambda baseline=baseline: baseline(world, rng(2000, 1)))
         assert played.rewards.sum(1).mean() == pytest.approx(expected[name], abs=slack)
 
 
@@ -159,7 +183,7 @@ def test_it_learns_a_bandit(tmp_path, monkeypatch, capsys):
 def test_an_agent_acts_as_the_batch_does(name, tmp_path):
     save(untrained(name, episodes=2).model, tmp_path)
     world, environment = Gym(name, 2, 12), gymnasium.make(name)
-    played = play(world, dice(1), lambda: Actor(load(tmp_path), 1, None))
+    played = play(world, rng(1), Actor(load(tmp_path), 1).start)
     agent = Agent(tmp_path, observation_space=environment.observation_space)
     for _ in range(2):
         observation = environment.reset(seed=world._seeds[0])[0]
@@ -196,7 +220,7 @@ def test_an_image_encoder_of_ones_own_is_trained(tmp_path):
         ("Nowhere-v0", "Name bandit, mdp or a Gymnasium id"),
         ("Absent-v0", "not installed"),
         ("Words-v0", "TransformObservation"),
-        ("Buttons-v0", "only Discrete and a Box"),
+        ("Typing-v0", "TransformAction"),
         ("Broken-v0", "reward nan"),
         ("mdp --arms 3", "arms does not apply to mdp"),
         ("bandit --arms 1", "arms must be"),

@@ -9,15 +9,15 @@ from spirula.environments.base import (
     MOST_STEPS,
     Array,
     Baseline,
-    Dice,
     Environment,
     Outcome,
     Player,
     Secrets,
+    ShardedRNG,
     play,
 )
 from spirula.errors import check_count
-from spirula.models.policy import Spaces
+from spirula.models.spaces import Spaces
 
 _BONUSES = (0.0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.6, 1.0)
 _TUNING_SEED, _TUNING_TRIALS = 2**41, 2000
@@ -33,16 +33,16 @@ class Bandit(Environment):
         )
         self.spaces, self.episodes = Spaces("vector", (0,), arms), 1
 
-    def start(self, dice: Dice) -> Array:
-        self._dice, self._left, self._rows = dice, self.horizon, np.arange(len(dice))
-        self._chances = dice.uniform(self.arms)
+    def start(self, rng: ShardedRNG) -> Array:
+        self._rng, self._left, self._rows = rng, self.horizon, np.arange(len(rng))
+        self._chances = rng.uniform(self.arms)
         self._best = self._chances.max(1)
         self._gaps = self._best[:, None] - self._chances
-        return np.zeros((len(dice), 0))
+        return np.zeros((len(rng), 0))
 
     def step(self, actions: Array) -> Outcome:
         self._left -= 1
-        wins = self._dice.uniform() < self._chances[self._rows, actions]
+        wins = self._rng.uniform() < self._chances[self._rows, actions]
         over = np.full(len(wins), self._left == 0)
         return Outcome(np.zeros((len(wins), 0)), wins * 1.0, over, over, np.zeros_like(over))
 
@@ -57,16 +57,16 @@ class Bandit(Environment):
         """The best on trials of its own."""
 
         def regret(bonus: float) -> float:
-            dice = Dice(np.random.default_rng(_TUNING_SEED), _TUNING_TRIALS, slice(None))
-            regrets = play(self, dice, lambda: _ucb1(bonus, self, dice)).regrets
+            rng = ShardedRNG(np.random.default_rng(_TUNING_SEED), _TUNING_TRIALS, slice(None))
+            regrets = play(self, rng, lambda: _ucb1(bonus, self, rng)).regrets
             return float(np.asarray(regrets).sum())
 
         return min(_BONUSES, key=regret)
 
 
-def _by_index(bandit: Bandit, dice: Dice, index: Callable[[Array, Array], Array]) -> Player:
+def _by_index(bandit: Bandit, rng: ShardedRNG, index: Callable[[Array, Array], Array]) -> Player:
     """Pull the arm with the highest index of its wins and losses, which start at one each."""
-    counts, rows = np.ones((2, len(dice), bandit.arms)), np.arange(len(dice))
+    counts, rows = np.ones((2, len(rng), bandit.arms)), np.arange(len(rng))
     arms: Array | None = None
 
     def act(outcome: Outcome) -> Array:
@@ -79,15 +79,15 @@ def _by_index(bandit: Bandit, dice: Dice, index: Callable[[Array, Array], Array]
     return act
 
 
-def _thompson(bandit: Bandit, dice: Dice) -> Player:
-    return _by_index(bandit, dice, dice.random.beta)
+def _thompson(bandit: Bandit, rng: ShardedRNG) -> Player:
+    return _by_index(bandit, rng, rng.generator.beta)
 
 
-def _ucb1(bonus: float, bandit: Bandit, dice: Dice) -> Player:
+def _ucb1(bonus: float, bandit: Bandit, rng: ShardedRNG) -> Player:
     def index(wins: Array, losses: Array) -> Array:
         pulls = wins + losses
         step = pulls[0].sum() - 2 * bandit.arms + 1
         upper: Array = wins / pulls + bonus * np.sqrt(2 * np.log(step) / pulls)
         return upper
 
-    return _by_index(bandit, dice, index)
+    return _by_index(bandit, rng, index)

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spirula.models.policy import Spaces
+from spirula.models.spaces import Spaces
 
 Array = NDArray[Any]
 MOST_STEPS = 1_000_000  # in a trial
 
 
 @dataclass(frozen=True)
-class Dice:
+class ShardedRNG:
     """Random numbers for some rows of a batch. A row's numbers are the same whoever plays it."""
 
-    random: np.random.Generator
+    generator: np.random.Generator
     batch: int
     rows: slice
 
@@ -29,12 +29,12 @@ class Dice:
         return len(range(self.batch)[self.rows])
 
     def uniform(self, *shape: int) -> Array:
-        return self.random.random((self.batch, *shape))[self.rows]
+        return self.generator.random((self.batch, *shape))[self.rows]
 
     def normal(self, *shape: int) -> Array:
-        return self.random.standard_normal((self.batch, *shape))[self.rows]
+        return self.generator.standard_normal((self.batch, *shape))[self.rows]
 
-    def pick(self, weights: Array) -> Array:
+    def categorical(self, weights: Array) -> Array:
         """An index for each row of weights (rows, choices)."""
         bounds = weights.cumsum(1)
         picked: Array = (bounds[:, :-1] <= self.uniform(1) * bounds[:, -1:]).sum(1)
@@ -59,7 +59,7 @@ class Secrets(NamedTuple):
 
 
 Player = Callable[[Outcome], Array]  # from the last outcome to the next actions
-Baseline = Callable[[Any, Dice], Player]
+Baseline = Callable[[Any, ShardedRNG], Player]
 
 
 class Environment(ABC):
@@ -68,7 +68,7 @@ class Environment(ABC):
     horizon: int  # the most steps in a trial
 
     @abstractmethod
-    def start(self, dice: Dice) -> Array:
+    def start(self, rng: ShardedRNG) -> Array:
         """Begin a new trial in each row, and return the first observations."""
 
     @abstractmethod
@@ -84,11 +84,14 @@ class Environment(ABC):
         """Free what the trials hold."""
 
 
-def play_randomly(environment: Environment, dice: Dice) -> Player:
+def play_randomly(environment: Environment, rng: ShardedRNG) -> Player:
     spaces = environment.spaces
-    if spaces.is_discrete:
-        return lambda _: (dice.uniform() * spaces.actions).astype(np.int64)
-    return lambda _: 2 * dice.uniform(spaces.actions) - 1
+
+    def act(_: Outcome) -> Array:
+        picks = [(rng.uniform() * count).astype(np.int64) for count in spaces.choices]
+        return spaces.join(picks, 2 * rng.uniform(spaces.numbers) - 1 if spaces.numbers else None)
+
+    return act
 
 
 class Played(NamedTuple):
@@ -99,16 +102,22 @@ class Played(NamedTuple):
     regrets: Array | None  # (rows, steps): the gap of each action taken
 
 
-def play(environment: Environment, dice: Dice, make_player: Callable[[], Player]) -> Played:
-    """Run one batch of trials to their ends."""
-    observation, no = environment.start(dice), np.zeros(len(dice), bool)
-    outcome, player = Outcome(observation, np.zeros(len(dice)), no, no, no), make_player()
+def play(
+    environment: Environment,
+    rng: ShardedRNG,
+    make_player: Callable[[], Player],
+    *,
+    with_regrets: bool = True,
+) -> Played:
+    """Run one batch of trials to their ends. Only an environment with `secrets` has regrets."""
+    observation, no = environment.start(rng), np.zeros(len(rng), bool)
+    outcome, player = Outcome(observation, np.zeros(len(rng)), no, no, no), make_player()
     rewards, ended, regrets = [], [], []
-    lengths, rows = np.zeros(len(dice), np.int64), np.arange(len(dice))
+    lengths, rows = np.zeros(len(rng), np.int64), np.arange(len(rng))
     while not outcome.over.all():
         lengths += ~outcome.over
         actions = player(outcome)
-        if secrets := environment.secrets():
+        if with_regrets and (secrets := environment.secrets()):
             regrets.append(secrets.gaps[rows, actions])
         outcome = environment.step(actions)
         rewards.append(outcome.reward)

@@ -6,14 +6,14 @@ from spirula.environments.base import (
     MOST_STEPS,
     Array,
     Baseline,
-    Dice,
     Environment,
     Outcome,
     Player,
     Secrets,
+    ShardedRNG,
 )
 from spirula.errors import check_count
-from spirula.models.policy import Spaces
+from spirula.models.spaces import Spaces
 
 STATES, ACTIONS, STEPS = 10, 5, 10
 
@@ -25,20 +25,20 @@ class TabularMDP(Environment):
         self.episodes = check_count("episodes", episodes, most=MOST_STEPS // STEPS)
         self.spaces, self.horizon = Spaces("index", (STATES,), ACTIONS), episodes * STEPS
 
-    def start(self, dice: Dice) -> Array:
-        self._dice, self._time, self._rows = dice, 0, np.arange(len(dice))
-        self._means = 1 + dice.normal(STATES, ACTIONS)
-        self._moves = _normalised(-np.log1p(-dice.uniform(STATES, ACTIONS, STATES)))
+    def start(self, rng: ShardedRNG) -> Array:
+        self._rng, self._time, self._rows = rng, 0, np.arange(len(rng))
+        self._means = 1 + rng.normal(STATES, ACTIONS)
+        self._moves = _normalised(-np.log1p(-rng.uniform(STATES, ACTIONS, STATES)))
         self._values = action_values(self._means, self._moves)
         self._episode_value = self._values[0, :, 0].max(1)
-        self._state = np.zeros(len(dice), np.int64)
+        self._state = np.zeros(len(rng), np.int64)
         return np.eye(STATES)[self._state]
 
     def step(self, actions: Array) -> Outcome:
         taken, self._time = (self._rows, self._state, actions), self._time + 1
-        rewards = self._means[taken] + self._dice.normal()
+        rewards = self._means[taken] + self._rng.normal()
         ended = np.full(len(rewards), self._time % STEPS == 0)
-        self._state = self._dice.pick(self._moves[taken]) * ~ended
+        self._state = self._rng.categorical(self._moves[taken]) * ~ended
         over = ended & (self._time == self.horizon)
         return Outcome(np.eye(STATES)[self._state], rewards, ended, over, np.zeros_like(over))
 
@@ -67,13 +67,13 @@ def _normalised(weights: Array) -> Array:
     return shares
 
 
-def _knowing(mdp: TabularMDP, dice: Dice) -> Player:
+def _knowing(mdp: TabularMDP, rng: ShardedRNG) -> Player:
     return lambda _: mdp.secrets().gaps.argmin(1)
 
 
-def _psrl(mdp: TabularMDP, dice: Dice) -> Player:
+def _psrl(mdp: TabularMDP, rng: ShardedRNG) -> Player:
     """Before each episode, draw a process from the posterior, and play its best way."""
-    rows, shape = np.arange(len(dice)), (len(dice), STATES, ACTIONS)
+    rows, shape = np.arange(len(rng)), (len(rng), STATES, ACTIONS)
     totals, visits, moves = np.ones(shape), np.ones(shape), np.ones((*shape, STATES))
     plan, time, taken = np.zeros((0,), np.int64), 0, (rows, rows, rows)
 
@@ -86,8 +86,8 @@ def _psrl(mdp: TabularMDP, dice: Dice) -> Player:
         if time % STEPS:
             moves[(*taken, state)] += 1
         else:
-            means = totals / visits + dice.normal(STATES, ACTIONS) / np.sqrt(visits)
-            plan = action_values(means, _normalised(dice.random.standard_gamma(moves))).argmax(3)
+            means = totals / visits + rng.normal(STATES, ACTIONS) / np.sqrt(visits)
+            plan = action_values(means, _normalised(rng.generator.standard_gamma(moves))).argmax(3)
         taken, time = (rows, state, plan[time % STEPS, rows, state]), time + 1
         return taken[2]
 

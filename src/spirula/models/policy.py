@@ -1,60 +1,21 @@
 """A SNAIL actor and critic, and how observations, actions and rewards become their input."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
 from spirula.layers import AttentionBlock
 from spirula.models.inputs import Scaling
 from spirula.models.snail import SNAIL
-
-Array = NDArray[Any]
-ObservationKind = Literal["vector", "index", "image", "structured"]
+from spirula.models.spaces import Array, Spaces
 
 _RECALL = 6.0  # the attention score of a step in the same state
 _FARTHEST = 10.0  # spreads from the mean; a good agent goes where random play did not
-
-
-@dataclass
-class Spaces:
-    """What is observed, and what can be done.
-
-    There are `actions` choices, counted from `first`, or that many numbers within `low` and `high`.
-    """
-
-    kind: ObservationKind
-    shape: Sequence[int]
-    actions: int
-    first: int = 0
-    low: Sequence[float] = ()
-    high: Sequence[float] = ()
-    action_shape: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        self.shape, self.action_shape = tuple(self.shape), tuple(self.action_shape)
-        self.low, self.high = tuple(self.low), tuple(self.high)
-        self.size, self.is_discrete = math.prod(self.shape), not self.low
-
-    @property
-    def token_size(self) -> int:
-        return self.size * (1 + (self.kind == "index")) + self.actions * (1 + self.is_discrete) + 2
-
-    def for_environment(self, actions: Array) -> Any:
-        """A policy's -1 and 1 are the bounds, where both are finite."""
-        if self.is_discrete:
-            return (actions + self.first).tolist()
-        is_bounded = np.isfinite(self.low) & np.isfinite(self.high)
-        low, high = np.where(is_bounded, self.low, -1), np.where(is_bounded, self.high, 1)
-        scaled = (low + (actions + 1) / 2 * (high - low)).clip(self.low, self.high)
-        return scaled.astype(np.float32).reshape(len(actions), *self.action_shape)
 
 
 class Policy(nn.Module):
@@ -82,8 +43,8 @@ class Policy(nn.Module):
         self.scaling = Scaling(spaces.size if spaces.kind in ("vector", "structured") else 0)
         self.value_scaling = Scaling(1)
         self.reward_scaling = Scaling(1)
-        if not spaces.is_discrete:
-            self.log_spread = nn.Parameter(torch.full((spaces.actions,), -0.5))
+        if spaces.numbers:
+            self.log_spread = nn.Parameter(torch.full((spaces.numbers,), -0.5))
 
     def train(self, mode: bool = True) -> Self:
         """The embedding stays in evaluation mode, so that updates see what rollouts saw."""
@@ -97,7 +58,7 @@ class Policy(nn.Module):
     ) -> Array:
         """(rows, token_size): the observation, the last action and reward, and the end flag.
 
-        `last` is the step before: its tokens and its action. A discrete action comes twice, once
+        `last` is the step before: its tokens and its action. A choice comes twice, once
         weighted by its reward, and a discrete observation is repeated beside its action.
         """
         spaces, size = self.spaces, self.spaces.size
@@ -105,17 +66,20 @@ class Policy(nn.Module):
         tokens[:, :size] = (
             _scaled(self.scaling, observation) if self.scaling.in_channels else observation
         )
+        if spaces.kind == "structured" and (image := spaces.pixels):
+            tokens[:, image.start : image.stop] = observation[:, image.start : image.stop]
         if last is None:
             return tokens
-        before, action = last
+        before, (picks, numbers) = last[0], spaces.split(last[1])
         tokens[:, -2], tokens[:, -1] = _scaled(self.reward_scaling, reward), ended
         if spaces.kind == "index":
             tokens[:, size : 2 * size] = before[:, :size]
-        if spaces.is_discrete:
-            rows, places = np.arange(len(action)), action - 2 - spaces.actions
-            tokens[rows, places - spaces.actions], tokens[rows, places] = 1, tokens[:, -2]
-        else:
-            tokens[:, -2 - spaces.actions : -2] = action.clip(-_FARTHEST, _FARTHEST)
+        if spaces.choices:
+            rows = np.arange(len(picks))[:, None]
+            places = picks + (spaces.choice_starts - 2 - spaces.actions)
+            tokens[rows, places - spaces.options], tokens[rows, places] = 1, tokens[:, -2:-1]
+        if spaces.numbers:
+            tokens[:, -2 - spaces.numbers : -2] = numbers.clip(-_FARTHEST, _FARTHEST)
         return tokens
 
     @torch.no_grad()
@@ -134,19 +98,40 @@ class Policy(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The actor's input: tokens (..., token_size) with their images turned into vectors."""
-        if self.embedding is None:
+        if self.embedding is None or (image := self.spaces.pixels) is None:
             return tokens
-        pixels, rest = tokens[..., : self.spaces.size], tokens[..., self.spaces.size :]
-        vectors = self.embedding(pixels.reshape(-1, *self.spaces.shape).permute(0, 3, 1, 2) / 255)
-        return torch.cat([vectors.view(*rest.shape[:-1], -1), rest], dim=-1)
+        before, pixels, after = tokens.tensor_split([image.start, image.stop], dim=-1)
+        pixels = pixels.reshape(-1, image.leading, image.rows, image.columns, image.trailing)
+        vectors = encode(self.embedding, pixels.movedim(4, 2).flatten(1, 2) / image.white)
+        return torch.cat([before, vectors.reshape(*after.shape[:-1], -1), after], dim=-1)
 
     def likelihood(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probabilities of actions under the actor's outputs, and the entropies."""
-        if self.spaces.is_discrete:
-            logs = outputs.movedim(-1, 0).log_softmax(0)  # torch is slow on a short last axis
-            return logs.gather(0, actions[None])[0], -(logs.exp() * logs).sum(0)
-        normal = torch.distributions.Normal(outputs, self.log_spread.exp(), validate_args=False)
-        return normal.log_prob(actions).sum(-1), normal.entropy().sum(-1)
+        """The log-probabilities of actions under the actor's outputs, and the entropies.
+
+        outputs is (..., spaces.actions), and both results are (...).
+        """
+        spaces, terms = self.spaces, []
+        actions = actions.reshape(*outputs.shape[:-1], -1)
+        for index, options in enumerate(spaces.choice_slices):
+            # Torch's softmax is slow on a short last axis.
+            logs = outputs[..., options].movedim(-1, 0).log_softmax(0)
+            picked = logs.gather(0, actions[None, ..., index].long())[0]
+            terms.append((picked, -(logs.exp() * logs).sum(0)))
+        if spaces.numbers:
+            means, numbers = outputs[..., spaces.options :], actions[..., len(spaces.choices) :]
+            normal = torch.distributions.Normal(means, self.log_spread.exp(), validate_args=False)
+            terms.append((normal.log_prob(numbers).sum(-1), normal.entropy().sum(-1)))
+        likelihoods, entropies = zip(*terms, strict=True)
+        return sum(likelihoods[1:], likelihoods[0]), sum(entropies[1:], entropies[0])
+
+
+def encode(embedding: nn.Module, images: Tensor) -> Tensor:
+    """The embedding's vectors, whatever its own device and precision."""
+    vectors = embedding(images.to(next(embedding.parameters(), images)))
+    if not isinstance(vectors, Tensor) or vectors.dim() != 2:
+        found = tuple(vectors.shape) if isinstance(vectors, Tensor) else type(vectors).__name__
+        raise SpirulaError(f"The embedding must return (batch, features), not {found}.")
+    return vectors.to(images)
 
 
 def _scaled(scaling: Scaling, values: Array) -> Array:

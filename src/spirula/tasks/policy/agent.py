@@ -1,48 +1,88 @@
 """A policy at play: on a batch of trials, and one step at a time."""
 
-from typing import Any
+import copy
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import nn
 
-from spirula.environments.base import Array, Dice, Outcome
-from spirula.environments.gym import flatten
+from spirula.environments.base import Array, Environment, Outcome, ShardedRNG
+from spirula.environments.gym_spaces import read, stack
 from spirula.errors import SpirulaError
 from spirula.models import Policy
 from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
+from spirula.training.devices import device_of
+
+_CPU = torch.device("cpu")
+
+
+def fit_together(policy: Policy, environment: Environment, name: str) -> None:
+    """Check that the policy can act in the environment, and make its actions mean what they did."""
+    if not policy.spaces.suits(environment.spaces):
+        raise SpirulaError(
+            f"{name} has other observations or actions than {policy.environment}, as this model "
+            "was trained on it."
+        )
+    environment.spaces = replace(environment.spaces, ends=policy.spaces.ends)
 
 
 class Actor:
-    """A player on a `Stream`. It takes the likeliest action or, given dice, draws one."""
+    """A player on a `Stream`, which is slow to make, so one actor plays many batches of trials.
 
-    def __init__(self, policy: Policy, rows: int, dice: Dice | None) -> None:
-        self.policy, self.dice, self.stream = policy, dice, Stream(policy, rows)
+    It plays on `device`, with a copy of the policy if that is elsewhere. Environments run on the
+    CPU, so an actor on a GPU waits for it at every step.
+    """
+
+    def __init__(self, policy: Policy, rows: int, device: torch.device = _CPU) -> None:
+        is_there = device_of(policy) == device
+        self._trained, self._device = policy, device
+        self.policy = policy if is_there else copy.deepcopy(policy).to(device)
+        self.stream = Stream(self.policy, rows)
+        self.start()
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Take up the policy's present weights."""
+        if self.policy is not self._trained:
+            # They cross in one piece, as each transfer waits for the GPU.
+            weights = list(self.policy.parameters())
+            flat = torch.cat([new.flatten() for new in self._trained.parameters()]).to(self._device)
+            for weight, new in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+                weight.copy_(new.view_as(weight))
+        self.stream = Stream(self.policy, self.stream.batch_size)
+
+    def start(self, rng: ShardedRNG | None = None) -> Self:
+        """Begin new trials. Actions are the likeliest or, given `rng`, are drawn."""
+        self.stream.reset()
+        self.rng = rng
         self._last: tuple[Array, Array] | None = None
+        if rng is not None and self.policy.spaces.numbers:
+            self._spread = np.exp(self.policy.log_spread.numpy(force=True))
+        return self
 
     def __call__(self, outcome: Outcome) -> Array:
-        policy = self.policy
+        policy, spaces = self.policy, self.policy.spaces
         self.tokens = x = policy.tokens(
             outcome.observation, self._last, outcome.reward, outcome.ended
         )
         if policy.embedding is not None:
             with torch.no_grad():
-                x = policy.embed(torch.from_numpy(x).to(policy.scaling.mean.device)).cpu().numpy()
+                x = policy.embed(torch.from_numpy(x).to(self._device)).numpy(force=True)
         self.outputs = outputs = self.stream.step(x)
-        if self.dice is None:
-            action = outputs.argmax(1) if policy.spaces.is_discrete else outputs
-        elif policy.spaces.is_discrete:
-            action = self.dice.pick(np.exp(outputs - outputs.max(1, keepdims=True)))
-        else:
-            noise = self.dice.normal(outputs.shape[1]) * np.exp(policy.log_spread.numpy(force=True))
-            action = (outputs + noise).astype(np.float32)
-        self._last = self.tokens, action
-        return np.asarray(action)
+        picks = [self._pick(outputs[:, options]) for options in spaces.choice_slices]
+        numbers = outputs[:, spaces.options :] if spaces.numbers else None
+        if numbers is not None and self.rng is not None:
+            numbers = numbers + self.rng.normal(spaces.numbers) * self._spread
+        self._last = self.tokens, spaces.join(picks, numbers)
+        return self._last[1]
 
-    def reset(self) -> None:
-        self.stream.reset()
-        self._last = None
+    def _pick(self, logits: Array) -> Array:
+        if self.rng is None:
+            return np.asarray(logits.argmax(1))
+        return self.rng.categorical(np.exp(logits - logits.max(1, keepdims=True)))
 
 
 class Agent:
@@ -62,20 +102,20 @@ class Agent:
         observation_space: Any = None,
     ) -> None:
         self.policy, self._space = open_as(Policy, model), observation_space
-        dice = Dice(np.random.default_rng(seed), 1, slice(None)) if sample else None
-        self._actor = Actor(self.policy, 1, dice)
+        self._rng = ShardedRNG(np.random.default_rng(seed), 1, slice(None)) if sample else None
+        self._actor = Actor(self.policy, 1, device_of(self.policy))
         self.reset()
 
     def reset(self) -> None:
         """Forget everything, for a new trial."""
-        self._actor.reset()
+        self._actor.start(self._rng)
         self._last: tuple[float, bool] | None = 0.0, False
 
     def act(self, observation: Any = ()) -> Any:
         """The action, as the environment takes it. A bandit has no observation."""
         if self._last is None:
             raise SpirulaError("Call observe(reward) with the last action's reward, or reset().")
-        seen = flatten(self.policy.spaces, [observation], self._space)
+        seen = stack(self.policy.spaces, [read(self.policy.spaces, observation, self._space)])
         if not np.isfinite(seen).all():
             raise SpirulaError("The observation must be finite.")
         (reward, ended), self._last = (np.array([part]) for part in self._last), None

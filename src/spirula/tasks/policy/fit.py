@@ -3,25 +3,38 @@
 import math
 import re
 from collections.abc import Iterator
-from contextlib import closing
-from functools import partial
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import safetensors
 import torch
 from torch import Tensor, nn
 
-from spirula.environments import Dice, Environment, Gym, make_environment, play, sizes_of
+from spirula.environments import (
+    Environment,
+    Gym,
+    ShardedRNG,
+    make_environment,
+    name_of,
+    play,
+    sizes_of,
+)
 from spirula.environments.base import Array, Outcome, play_randomly
 from spirula.errors import SpirulaError
 from spirula.layers import RTF
 from spirula.models import SNAIL, PixelEmbedding, Policy
-from spirula.models.folder import open_as
-from spirula.tasks.policy.agent import Actor
+from spirula.models.folder import CONFIG, open_as
+from spirula.models.policy import encode
+from spirula.models.spaces import ObservationKind, Spaces
+from spirula.tasks.policy.agent import Actor, fit_together
 from spirula.tasks.policy.options import FitPolicy
 from spirula.tasks.policy.rollouts import Rollout, advantages, hint_size, roll_out
 from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
+from spirula.training.checkpoint import CHECKPOINT
+from spirula.training.devices import device_of
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.runner import Metric, Step, fitting, seeded, train
 
@@ -31,16 +44,18 @@ _VALIDATION_SEED, _SCALING_SEED = 2**42, 2**43  # no step of training has these
 def fit_policy(options: FitPolicy, embedding: nn.Module | None = None) -> Policy:
     """Train an agent, and return the best weights, which are also saved in `options.out`.
 
+    `options.environment` is a name, a Gymnasium environment, or a function that returns one.
     `embedding` turns image observations into vectors, in place of the built-in one.
     """
-    options = options.with_preset()
+    source = options.environment
+    options = replace(options, environment=name_of(source)).with_preset()
     with fitting(options):
         sizes = {name: getattr(options, name) for name in ("pulls", "arms", "episodes", "horizon")}
-        with closing(make_environment(options.environment, **sizes)) as environment:
+        with closing(make_environment(source, **sizes)) as environment:
             with seeded(options.seed):
                 task = PolicyTask(environment, options, embedding)
             train(task, options)
-        return open_as(Policy, options.out, external=embedding)
+        return open_as(Policy, options.out, external=embedding).cpu()
 
 
 class PolicyTask:
@@ -69,17 +84,26 @@ class PolicyTask:
             options.device,
         )
         self._fit_scalings()
+        self._actor: Actor | None = None
+
+    def _current_actor(self) -> Actor:
+        """One actor plays this process's trials throughout, on the CPU."""
+        if self._actor is None:
+            self._actor = Actor(self.model, len(processes.own(range(self.trials))))
+        else:
+            self._actor.update()
+        return self._actor
 
     def _fit_scalings(self) -> None:
         """From random play, once, so that an input means the same throughout."""
-        dice, seen = Dice(np.random.default_rng(_SCALING_SEED), self.trials, slice(None)), []
-        policy, player = self.model, play_randomly(self.environment, dice)
+        rng, seen = ShardedRNG(np.random.default_rng(_SCALING_SEED), self.trials, slice(None)), []
+        policy, player = self.model, play_randomly(self.environment, rng)
 
         def act(outcome: Outcome) -> Array:
             seen.append(outcome.observation[~outcome.over, : policy.scaling.in_channels])
             return player(outcome)
 
-        played = play(self.environment, dice, lambda: act)
+        played = play(self.environment, rng, lambda: act, with_regrets=False)
         real = np.arange(played.rewards.shape[1]) < played.lengths[:, None]
         rewards = torch.from_numpy(played.rewards[real])[:, None]
         if policy.scaling.in_channels:
@@ -96,20 +120,21 @@ class PolicyTask:
 
     def losses(self, step: Step) -> Iterator[Tensor]:
         options, rows = self.options, processes.own_slice()
-        task, choice, order = (Dice(random, self.trials, rows) for random in step.random.spawn(3))
+        task, choice, order = (ShardedRNG(one, self.trials, rows) for one in step.random.spawn(3))
         processes.own_batch(range(self.trials // options.minibatches))
-        rollout = roll_out(self.model, self.environment, task, choice, self.informed)
+        rollout = roll_out(self._current_actor(), self.environment, task, choice, self.informed)
+        rollout = Rollout(*(field.to(device_of(self.model)) for field in rollout))
         with torch.no_grad():
             values = self._values(rollout, self.model.embed(rollout.tokens))
         gains = advantages(rollout, values, options.discount, options.gae_lambda)
         targets, real = values[:, :-1] + gains, _is_real(rollout)
-        gains = gains - processes.mean(gains[real])
-        gains = gains / (processes.mean(gains[real].square()).sqrt() + 1e-8)
+        gains = gains - _mean(gains, real)
+        gains = gains / (_mean(gains.square(), real).sqrt() + 1e-8)
         # Minibatches are runs of neighbouring trials, so every process has a share of each.
-        places = np.arange(self.trials)[rows]
+        batches = np.arange(self.trials)[rows] * options.minibatches // self.trials
         for _ in range(options.passes):
-            for batch in order.random.permutation(options.minibatches):
-                picked = torch.from_numpy(places * options.minibatches // self.trials == batch)
+            for batch in order.generator.permutation(options.minibatches):
+                picked = slice(*batches.searchsorted([batch, batch + 1]).tolist())
                 part = Rollout(*(field[picked] for field in rollout))
                 yield self._loss(part, gains[picked], targets[picked], step.done)
 
@@ -131,14 +156,14 @@ class PolicyTask:
         )
         errors = (values - targets) / policy.value_scaling.spread.float()
         losses = errors.square() / 2 - gained - options.entropy * (1 - done) * entropies
-        return processes.mean(losses[_is_real(rollout)])
+        return _mean(losses, _is_real(rollout))
 
     def validate(self) -> dict[str, float]:
-        returns, regrets = [], []
+        returns, regrets, actor = [], [], self._current_actor()
         for batch in range(1 if isinstance(self.environment, Gym) else 8):
             random = np.random.default_rng([_VALIDATION_SEED, batch])
-            dice = Dice(random, self.trials, processes.own_slice())
-            played = play(self.environment, dice, partial(Actor, self.model, len(dice), None))
+            rng = ShardedRNG(random, self.trials, processes.own_slice())
+            played = play(self.environment, rng, actor.start)
             returns.append(played.rewards.sum(1))
             regrets += [] if played.regrets is None else [played.regrets.sum(1)]
         figures = {"validation_regret": regrets, "validation_return": returns}
@@ -150,6 +175,11 @@ class PolicyTask:
         }
 
 
+def _mean(values: Tensor, is_real: Tensor) -> Tensor:
+    """Over the real steps of every process. Picking them out would make a GPU wait."""
+    return processes.mean(values.where(is_real, 0)) / processes.mean(is_real.to(values))
+
+
 def _is_real(rollout: Rollout) -> Tensor:
     return (
         torch.arange(rollout.rewards.shape[1], device=rollout.lengths.device)
@@ -157,20 +187,32 @@ def _is_real(rollout: Rollout) -> Tensor:
     )
 
 
+def _spaces(environment: Environment, options: Any, embedding: nn.Module | None) -> Spaces:
+    """A resumed run reads and acts as it did. Version 0.2.0 took most images for vectors."""
+    spaces, checkpoint = environment.spaces, options.out / CHECKPOINT
+    if options.resume and (options.out / CONFIG).exists():
+        policy = open_as(Policy, options.out, external=embedding)
+        fit_together(policy, environment, options.environment)
+        return policy.spaces
+    if options.resume and spaces.pixels and checkpoint.exists():
+        with suppress(safetensors.SafetensorError), safetensors.safe_open(checkpoint, "pt") as file:
+            if embedding is None and "model/embedding.network.0.weight" not in file.keys():  # noqa: SIM118
+                kind: ObservationKind = "vector" if spaces.kind == "image" else spaces.kind
+                return replace(spaces, kind=kind, image=())
+    return spaces
+
+
 def _build(
     environment: Environment, options: Any, embedding: nn.Module | None, informed: bool
 ) -> Policy:
-    spaces, inputs = environment.spaces, environment.spaces.token_size
-    if spaces.kind == "image":
-        rows, columns, channels = spaces.shape
-        embedding = embedding or PixelEmbedding(channels, rows, columns)
+    spaces = _spaces(environment, options, embedding)
+    inputs = spaces.token_size
+    if image := spaces.pixels:
+        shape = image.channels, image.rows, image.columns
+        embedding = PixelEmbedding(*shape) if embedding is None else embedding
         with torch.no_grad():
-            vectors = embedding.eval()(torch.zeros(1, channels, rows, columns))
-        if vectors.dim() != 2:
-            raise SpirulaError(
-                f"The embedding must return (batch, features), not {tuple(vectors.shape)}."
-            )
-        inputs += vectors.shape[1] - spaces.size
+            vectors = encode(embedding.eval(), torch.zeros(1, *shape))
+        inputs += vectors.shape[1] - math.prod(shape)
     elif embedding is not None:
         raise SpirulaError(f"An embedding is for images, and {options.environment} shows none.")
 

@@ -1,9 +1,9 @@
 """The options of `fit policy`, which are also its flags."""
 
 from dataclasses import dataclass
-from typing import Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from spirula.errors import (
     check_between,
@@ -34,8 +34,8 @@ PRESETS: dict[str | None, Settings] = {
 class FitPolicy(Training):
     """Learn to act, and to adapt to a new task within a trial."""
 
-    environment: Positional[str]
-    """bandit, mdp, or a Gymnasium id. Write module:id if a module registers it."""
+    environment: Annotated[Positional[Any], arg(constructor=str)]
+    """bandit, mdp, a Gymnasium id, or module:id. From Python, also an environment or its maker."""
     pulls: int | None = None
     """bandit: steps in a trial. By default 100."""
     arms: int | None = None

@@ -7,8 +7,7 @@ import scipy.signal
 import torch
 from torch import Tensor
 
-from spirula.environments.base import Array, Dice, Environment, Outcome, play
-from spirula.models import Policy
+from spirula.environments.base import Array, Environment, Outcome, ShardedRNG, play
 from spirula.tasks.policy.agent import Actor
 
 
@@ -31,10 +30,11 @@ def hint_size(environment: Environment, informed: bool) -> int:
 
 @torch.no_grad()
 def roll_out(
-    policy: Policy, environment: Environment, task: Dice, choice: Dice, informed: bool
+    actor: Actor, environment: Environment, task: ShardedRNG, choice: ShardedRNG, informed: bool
 ) -> Rollout:
-    """An `informed` critic is told the hidden task."""
-    actor, steps, secrets = Actor(policy, len(choice), choice), list[tuple[Array, ...]](), []
+    """A batch of trials, on the CPU. An `informed` critic is told the hidden task."""
+    steps, secrets = list[tuple[Array, ...]](), []
+    actor.start(choice)
 
     def act(outcome: Outcome) -> Array:
         # A trial that was cut short would have gone on, so its critic is shown no end.
@@ -44,17 +44,14 @@ def roll_out(
             secrets.append(environment.secrets())
         return action
 
-    played = play(environment, task, lambda: act)
+    played = play(environment, task, lambda: act, with_regrets=False)
     act(played.last)
-    device = policy.scaling.mean.device
 
     def stacked(parts: object) -> Tensor:
-        return torch.from_numpy(np.stack(parts, 1)).to(device)  # type: ignore[call-overload]
+        return torch.from_numpy(np.stack(parts, 1))  # type: ignore[call-overload]
 
     tokens, outputs, actions = map(stacked, zip(*steps, strict=True))
-    hints = (torch.arange(len(steps), device=device) / environment.horizon)[:, None].expand(
-        len(tokens), -1, 1
-    )
+    hints = (torch.arange(len(steps)) / environment.horizon)[:, None].expand(len(tokens), -1, 1)
     best = torch.zeros_like(hints[..., 0])
     if informed:
         best, gaps = (stacked(part).float() for part in zip(*secrets, strict=True))
@@ -62,10 +59,9 @@ def roll_out(
         gaps, order = gaps.sort(2)
         chances = outputs.softmax(2).gather(2, order)
         hints = torch.cat([hints, (gaps * chances).sum(2, keepdim=True) * 4, gaps, chances], dim=2)
-    logs = policy.likelihood(outputs[:, :-1], actions[:, :-1])[0]
+    logs = actor.policy.likelihood(outputs[:, :-1], actions[:, :-1])[0]
     facts = played.rewards.astype(np.float32), played.lengths, played.last.cut
-    rest = (torch.from_numpy(x).to(device) for x in facts)
-    return Rollout(tokens, hints, best, actions[:, :-1], logs, *rest)
+    return Rollout(tokens, hints, best, actions[:, :-1], logs, *map(torch.from_numpy, facts))
 
 
 def advantages(rollout: Rollout, values: Tensor, discount: float, smoothing: float) -> Tensor:

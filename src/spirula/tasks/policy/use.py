@@ -2,19 +2,29 @@
 
 from collections.abc import Callable
 from contextlib import closing, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from spirula.environments import Dice, Environment, Gym, make_environment, play, sizes_of
+from spirula.environments import (
+    Environment,
+    Gym,
+    ShardedRNG,
+    Source,
+    make_environment,
+    name_of,
+    play,
+    sizes_of,
+)
 from spirula.environments.base import Array, Player
-from spirula.errors import SpirulaError, check_count
+from spirula.errors import check_count
 from spirula.models import Policy
 from spirula.models.folder import Location, open_as
-from spirula.tasks.policy.agent import Actor
+from spirula.tasks.policy.agent import Actor, fit_together
+from spirula.training.devices import device_of
 
 _TEST_STREAM = 2**44  # no step of training or validation draws from it
 _MOST_STEPS = 1 << 18  # at a time
@@ -22,7 +32,7 @@ _MOST_STEPS = 1 << 18  # at a time
 
 def evaluate_policy(
     model: nn.Module | Location,
-    environment: str,
+    environment: Source,
     *,
     trials: int | None = None,
     seed: int = 0,
@@ -33,6 +43,7 @@ def evaluate_policy(
 ) -> dict[str, Any]:
     """The mean return of a trial and the half-width of its 95% interval, with the baselines'.
 
+    `environment` is what `FitPolicy` takes. The agent plays on the device that the model is on.
     All play the same tasks: 10,000, or 100 on Gymnasium. `sizes` (pulls, arms, episodes, horizon)
     default to those of training. `plot` shows the regret or, on Gymnasium, the rewards so far.
     """
@@ -44,15 +55,13 @@ def evaluate_policy(
         nullcontext() if plot is None else pictures.claim(Path(plot), overwrite) as picture,
         closing(make_environment(environment, **{**trained, **sizes})) as world,
     ):
-        if world.spaces != policy.spaces:
-            raise SpirulaError(
-                f"{environment} has other observations or actions than {policy.environment}, as "
-                "this model was trained on it."
-            )
+        fit_together(policy, world, name_of(environment))
         usual = 100 if isinstance(world, Gym) else 10_000
         trials = check_count("trials", usual if trials is None else trials, 2)
+        players: dict[str, Callable[[ShardedRNG], Player]]
         players = {name: partial(baseline, world) for name, baseline in world.baselines().items()}
-        players["agent"] = partial(_agent, policy, sample)
+        actor = cache(partial(Actor, policy, device=device_of(policy)))  # by number of rows
+        players["agent"] = lambda rng: actor(len(rng)).start(rng if sample else None)
         scores = {name: _Score(world, player, trials, seed) for name, player in players.items()}
         if picture is not None:
             title = "Mean reward so far" if isinstance(world, Gym) else "Mean regret so far"
@@ -69,15 +78,11 @@ def evaluate_policy(
     }
 
 
-def _agent(policy: Policy, sample: bool, dice: Dice) -> Player:
-    return Actor(policy, len(dice), dice if sample else None)
-
-
 class _Score:
     """Sums over trials, which are played in batches."""
 
     def __init__(
-        self, world: Environment, player: Callable[[Dice], Player], trials: int, seed: int
+        self, world: Environment, player: Callable[[ShardedRNG], Player], trials: int, seed: int
     ) -> None:
         self.trials, self.moments = trials, np.zeros(2)
         self.by_step, self.by_episode = np.zeros(world.horizon), np.zeros(world.episodes + 1)
@@ -85,7 +90,8 @@ class _Score:
         size = max(1, min(_MOST_STEPS // world.horizon, 2048 if self.knows_regret else 50))
         for first in range(0, trials, size):
             streams = np.random.default_rng([seed, _TEST_STREAM, first]).spawn(2)
-            task, choice = (Dice(one, min(size, trials - first), slice(None)) for one in streams)
+            rows = min(size, trials - first)
+            task, choice = (ShardedRNG(one, rows, slice(None)) for one in streams)
             played = play(world, task, partial(player, choice))
             returns, steps = played.rewards.sum(1), played.rewards.shape[1]
             self.moments += returns.sum(), np.square(returns).sum()
