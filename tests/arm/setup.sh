@@ -41,7 +41,8 @@ if [ ! -e python ]; then
     cat > python <<'END'
 #!/bin/sh
 here=$(cd "$(dirname "$0")" && pwd)
-export PYTHONHOME="$here/root/usr" PYTHONUSERBASE="$here/packages" NUMBA_CACHE_DIR="$here/kernels"
+export PYTHONHOME="$here/root/usr" PYTHONUSERBASE="$here/packages"
+export NUMBA_CACHE_DIR="$here/kernels" SPIRULA_CACHE_DIR="$here/kernels"
 exec "$here/qemu/usr/bin/qemu-aarch64-static" -cpu cortex-a76 -L "$here/root" -0 "$here/python" \
     "$here/root/usr/bin/python3" "$@"
 END
