@@ -305,7 +305,7 @@ def _modules(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        *("own:lab/Own-v0", "own:short", "own:made", "own.py:lab/Own-v0"),
+        *("own:lab/Own-v0", "own:short", "own:made", "./own:lab/Own-v0", "own.py:lab/Own-v0"),
         *("worlds.own_too:lab/Own-v0", "worlds/own_too.py:Late-v0"),
     ],
 )
@@ -321,6 +321,7 @@ def test_a_module_in_the_working_folder(name, capsys):
     ("name", "message"),
     [
         ("absent.inner:Own-v0", "no module 'absent.inner'"),
+        (".own:Own-v0", "no module '.own'"),
         ("own_needy:Own-v0", "not installed: No module named 'no_such_package'"),
         ("own:Other-v0", "no environment 'own:Other-v0'"),
     ],

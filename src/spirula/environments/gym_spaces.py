@@ -45,7 +45,9 @@ def read(spaces: Spaces, observation: Any, space: Any) -> Any:
         return np.array(observation)
     if space is None:
         raise SpirulaError("This policy's observations have parts: pass the observation_space.")
-    return require("gymnasium", "gym").spaces.flatten(space, observation)
+    import gymnasium  # it is there if its space is, and `require` is slow for every step
+
+    return gymnasium.spaces.flatten(space, observation)
 
 
 def stack(spaces: Spaces, observations: list[Any]) -> Array:

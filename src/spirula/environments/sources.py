@@ -69,8 +69,10 @@ def _from_id(name: str) -> list[Maker]:
     """`id`, `module:id` or `module:function`, where the module may be the path of a file."""
     gymnasium, (place, _, known) = require("gymnasium", "gym"), name.rpartition(":")
     path = Path(place)
-    is_path = path.suffix == ".py" or len(path.parts) > 1
+    is_path = path.suffix == ".py" or path.name != place
     folder, module_name = (path.parent, path.stem) if is_path else (Path(), place)
+    if module_name.startswith("."):
+        raise SpirulaError(f"There is no module {place!r}. Write module:id, or path/to/file.py:id.")
     if known.startswith("popgym-") and importlib.util.find_spec("popgym"):
         importlib.import_module("popgym")
 
@@ -82,10 +84,8 @@ def _from_id(name: str) -> list[Maker]:
         try:
             yield
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-            missing = getattr(error, "name", None)
-            if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(
-                f"{missing}."
-            ):
+            is_absent = isinstance(error, ModuleNotFoundError)
+            if is_absent and f"{module_name}.".startswith(f"{error.name}."):
                 raise SpirulaError(
                     f"There is no module {module_name!r} in {added[0]}, and none is installed."
                 ) from error
@@ -101,7 +101,8 @@ def _from_id(name: str) -> list[Maker]:
 
     with importing():
         module = importlib.import_module(module_name) if place else None
-    found = None if known in gymnasium.registry else getattr(module, known, None)
+    is_id = any(known in (spec.id, spec.name) for spec in gymnasium.registry.values())
+    found = None if is_id else getattr(module, known, None)
     if found is not None and not callable(found):
         return makers_of(found)
     make = found or partial(gymnasium.make, known, disable_env_checker=True)
