@@ -114,6 +114,29 @@ def system_errors(verb: str, path: object) -> Iterator[None]:
 
 
 @contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """A signal that would end the process at once ends it after the block has cleaned up."""
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        raise SystemExit(128 + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [s for s in _ENDING_SIGNALS if is_main and signal.getsignal(s) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in taken:
+            if signal.getsignal(number) is unwind:
+                signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
+
+
+@contextmanager
 def _claim_file(path: Path, overwrite: bool, sources: Iterable[Path]) -> Iterator[Path]:
     """Yield the file that `path` leads to. A system error in the block is made to name `path`."""
     if path.is_dir():
@@ -167,7 +190,7 @@ def _locked(lock: Path, output: Path) -> Iterator[None]:
     if (key := (threading.get_ident(), lock)) in _held:
         yield
         return
-    with _unwinding_on_signals(), ExitStack() as stack:
+    with unwinding_on_signals(), ExitStack() as stack:
         for folder in reversed(lock.parents):
             if not folder.exists():
                 folder.mkdir(exist_ok=True)
@@ -187,29 +210,6 @@ def _locked(lock: Path, output: Path) -> Iterator[None]:
 def _quietly(remove: Callable[[], None]) -> None:
     with suppress(OSError):
         remove()
-
-
-@contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """A signal that would end the process at once ends it after the block has cleaned up."""
-    received: list[int] = []
-
-    def unwind(number: int, _: object) -> None:
-        received.append(number)
-        raise SystemExit(128 + number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    taken = [s for s in _ENDING_SIGNALS if is_main and signal.getsignal(s) == signal.SIG_DFL]
-    for number in taken:
-        signal.signal(number, unwind)
-    try:
-        yield
-    finally:
-        for number in taken:
-            if signal.getsignal(number) is unwind:
-                signal.signal(number, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(received[0])
 
 
 @contextmanager

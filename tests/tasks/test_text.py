@@ -56,11 +56,24 @@ def test_draws_follow_the_model():
     assert_near(np.bincount(drawn, minlength=3) / 300, expected, 0.15)
 
 
-def test_the_state_does_not_grow():
+def test_a_model_of_bytes_draws_valid_utf8():
+    """An untrained model would draw any byte after any other."""
+    model = LanguageModel(width=8, blocks=1)
+    text = "".join(generate(model, "я", tokens=5000, temperature=50, seed=0))
+    assert "\ufffd" not in text
+    assert 5000 <= len(text.encode()) <= 5003
+    assert {len(character.encode()) for character in text} == {1, 2, 3, 4}
+    firsts = {next(generate(model, "я", tokens=1, seed=seed, top_k=99)) for seed in range(8)}
+    assert "\ufffd" not in firsts
+    assert not all(map(str.isascii, firsts))
+
+
+def test_the_state_does_not_grow(tmp_path):
     stream = Stream(LanguageModel(width=8, blocks=1))
-    before = [part.shape for part in stream._state()]
+    stream.save_state(tmp_path / "before")
     stream.chunk(torch.randint(256, (1, 5000)))
-    assert [part.shape for part in stream._state()] == before
+    stream.save_state(tmp_path / "after")
+    assert (tmp_path / "after").stat().st_size == (tmp_path / "before").stat().st_size
 
 
 def test_token_ids_are_memory_mapped(tmp_path, monkeypatch, capsys):

@@ -38,7 +38,9 @@ def test_two_processes_give_the_result_of_one():
         assert main(arguments(name, f"one/{name}", "--steps", "3")) == 0
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
     script = [str(Path(__file__).with_name("fits.py")), "two"]
-    subprocess.run([*launch, "--local-addr=127.0.0.1", *script], check=True, timeout=240)
+    # A Mac's own name often does not resolve.
+    env = {**os.environ, **({"GLOO_SOCKET_IFNAME": "lo0"} if sys.platform == "darwin" else {})}
+    subprocess.run([*launch, "--local-addr=127.0.0.1", *script], env=env, check=True, timeout=240)
     assert len(history("two/fewshot")) == 3  # each process draws its own episodes
     for name in FITS.keys() - {"fewshot"}:
         assert history(f"two/{name}") == [

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spirula.data.writers import as_text
+from spirula.data.writers import SEPARATORS, as_text
 from spirula.errors import SpirulaError
 from spirula.files import atomic_path, system_errors
-
-SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
 def write_predictions(

@@ -1,9 +1,15 @@
 """Write records to tables, audio files and pipes."""
 
 import csv
+import io
+import itertools
+import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from io import BufferedIOBase
+import shutil
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,58 +17,83 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spirula.data.pipes import Raw
-from spirula.data.selection import Block
 from spirula.errors import SpirulaError, check_count
-from spirula.files import atomic_path, system_errors
+from spirula.files import (
+    PIPE,
+    atomic_path,
+    free_name,
+    growing_file,
+    system_errors,
+    unwinding_on_signals,
+)
 
-AUDIO = (".wav", ".flac")
-MAX_WAV_BYTES = 2**32 - 2**16  # the format counts bytes in 32 bits, its header included
+Blocks = Iterable[NDArray[Any]]
+Writer = Callable[[io.FileIO, Blocks], int]  # it returns the rows written
+
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_LARGEST_RIFF = 2**32 - 2**16  # WAV counts bytes in 32 bits, and becomes RF64 past that
+_MOST_FLAC_CHANNELS, _HIGHEST_FLAC_RATE = 8, 655_350
+_log = logging.getLogger("spirula")
 
 
 def write_blocks(
     path: Path,
     names: Sequence[str],
-    blocks: Iterable[NDArray[Any]],
+    blocks: Blocks,
     *,
     sample_rate: int | None = None,
     overwrite: bool = False,
     source: Path | None = None,
 ) -> int:
-    """Write (time, len(names)) blocks to a table or an audio file, and return the row count."""
-    suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", *AUDIO):
+    """Write (time, len(names)) blocks to a table or an audio file, and return the row count.
+
+    `source` is what the blocks are made from. A pipe cannot be read again, so its blocks are
+    written as they come, and stay whatever happens. Otherwise the file appears whole or not at all.
+    """
+    suffix, sources, channels = path.suffix.lower(), [source] if source else [], len(names)
+    blocks = _check_shapes(path, blocks, channels)
+    if suffix in SEPARATORS:
+        write: Writer = partial(_write_table, names, SEPARATORS[suffix])
+    elif suffix not in (".wav", ".flac"):
         raise SpirulaError(f"Cannot write {path}: its name must end in .csv, .tsv, .wav or .flac.")
-    if suffix in AUDIO and sample_rate is None:
+    elif sample_rate is None:
         raise SpirulaError(f"Cannot write {path} without a sample rate; write .csv or .tsv.")
-    blocks = _check_shapes(path, blocks, len(names))
-    with (
-        system_errors("write", path),
-        atomic_path(path, overwrite, sources=[source] if source else []) as temporary,
-    ):
-        if suffix in AUDIO:
-            rate = check_count("sample_rate", sample_rate)
-            return write_audio(temporary, len(names), blocks, rate, destination=path)
-        return write_table(temporary, names, blocks, "," if suffix == ".csv" else "\t")
+    else:
+        rate = check_count("sample_rate", sample_rate)
+        write = partial(_write_wav, channels, rate)
+    if suffix == ".flac":
+        check_count("A FLAC file's channels", channels, most=_MOST_FLAC_CHANNELS)
+        check_count("A FLAC file's sample rate", rate, most=_HIGHEST_FLAC_RATE)
+        blocks = _unclipped(blocks, "write a .wav file, whose floats cannot")
+
+    with system_errors("write", path), unwinding_on_signals():
+        if source != PIPE and not (source and source.is_fifo()):
+            with atomic_path(path, overwrite, sources=sources) as temporary:
+                if suffix == ".flac":
+                    return _write_flac(temporary, channels, rate, blocks)
+                with io.FileIO(temporary, "w") as file:
+                    return write(file, blocks)
+        if suffix == ".flac":
+            return _record_flac(path, overwrite, sources, write, blocks)
+        with growing_file(path, overwrite, sources=sources) as begin:
+            blocks = _awaited(blocks)
+            file = begin()
+            with _telling_where(Path(file.name)):
+                return write(file, blocks)
 
 
-def write_table(
-    path: Path, names: Sequence[str], blocks: Iterable[NDArray[Any]], separator: str
-) -> int:
+def write_pipe(pipe: io.BufferedIOBase, blocks: Blocks, raw: Raw | None) -> int:
+    """Write each block as soon as it comes, as rows of text or `raw` samples. Returns the rows."""
     count = 0
-    with path.open("w", encoding="utf-8", newline="") as file:
-        safe = [as_text(name) for name in names]
-        plain = all(re.fullmatch(r"[^,;|\s]+", name) for name in safe)
-        csv.writer(
-            file,
-            delimiter=separator,
-            lineterminator="\n",
-            quoting=csv.QUOTE_MINIMAL if plain else csv.QUOTE_ALL,
-        ).writerow(safe)
-        for block in blocks:
-            number = "%.9g" if block.itemsize <= 4 else "%r"  # enough digits to read back exactly
-            line = separator.join([number] * len(names)) + "\n"
-            file.write(line * len(block) % tuple(block.ravel().tolist()))
-            count += len(block)
+    for block in _unclipped(blocks, "use f32le") if raw == "s16le" else blocks:
+        if raw is None:
+            pipe.write("".join(",".join(map(repr, row)) + "\n" for row in block.tolist()).encode())
+        elif raw == "f32le":
+            pipe.write(block.astype("<f4").tobytes())
+        else:
+            pipe.write((block * 32768).round().clip(max=32767).astype("<i2").tobytes())
+        pipe.flush()
+        count += len(block)
     return count
 
 
@@ -71,54 +102,143 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if re.match(r"\s*[=+\-@]", cell) else cell
 
 
-def write_audio(
-    path: Path, channels: int, blocks: Iterable[NDArray[Any]], rate: int, destination: Path
-) -> int:
-    """WAV gets floats, and FLAC 24 bits. Messages name `destination`, as the user does."""
-    import soundfile
-
-    count, is_flac = 0, path.suffix.lower() == ".flac"
-    try:
-        with soundfile.SoundFile(
-            path, "w", rate, channels, "PCM_24" if is_flac else "FLOAT"
-        ) as audio:
-            for block in blocks:
-                if is_flac:
-                    check_unclipped(block, count, "write a .wav file, whose floats cannot")
-                elif 4 * channels * (count + len(block)) > MAX_WAV_BYTES:
-                    raise SpirulaError(f"{destination} would pass the 4 GiB that WAV can hold.")
-                audio.write(block.astype(np.float32, copy=False))
-                count += len(block)
-    except soundfile.LibsndfileError as error:
-        raise SpirulaError(f"Cannot write {destination}: {error.error_string}") from error
-    return count
-
-
-def write_pipe(pipe: BufferedIOBase, blocks: Iterable[Block], raw: Raw | None) -> int:
-    count = 0
+def _write_table(names: Sequence[str], separator: str, file: io.FileIO, blocks: Blocks) -> int:
+    safe, header, count = [as_text(name) for name in names], io.StringIO(), 0
+    is_plain = all(re.fullmatch(r"[^,;|\s]+", name) for name in safe)
+    quoting = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL
+    csv.writer(header, delimiter=separator, lineterminator="\n", quoting=quoting).writerow(safe)
+    _append(file, header.getvalue().encode())
     for block in blocks:
-        if raw is None:
-            pipe.write("".join(",".join(map(repr, row)) + "\n" for row in block.tolist()).encode())
-        elif raw == "f32le":
-            pipe.write(block.astype("<f4").tobytes())
-        else:
-            check_unclipped(block, count, "use f32le")
-            pipe.write((block * 32768).round().clip(max=32767).astype("<i2").tobytes())
-        pipe.flush()
+        number = "%.9g" if block.itemsize <= 4 else "%r"  # enough digits to read back exactly
+        line = separator.join([number] * len(names)) + "\n"
+        _append(file, (line * len(block) % tuple(block.ravel().tolist())).encode())
         count += len(block)
     return count
 
 
-def check_unclipped(block: Block, first: int, remedy: str) -> None:
-    """Refuse samples that an integer format would clip."""
-    if (beyond := ~(np.abs(block) <= 1)).any():
-        row, channel = np.argwhere(beyond)[0]
-        raise SpirulaError(
-            f"Output sample {first + row} is {block[row, channel]:.4g}, which would clip; {remedy}."
-        )
+def _write_wav(channels: int, rate: int, file: io.FileIO, blocks: Blocks) -> int:
+    """The header is true after every block. Audio libraries fill it in only when they close."""
+    start = len(_wav_header(channels, rate, 0))
+
+    def update_header() -> int:
+        frames = max(0, file.seek(0, io.SEEK_END) - start) // (4 * channels)
+        file.seek(0)
+        file.write(_wav_header(channels, rate, frames))
+        return frames
+
+    try:
+        update_header()
+        for block in blocks:
+            _append(file, block.astype("<f4", copy=False).tobytes())
+            update_header()
+    finally:
+        count = update_header()
+    return count
 
 
-def _check_shapes(path: Path, blocks: Iterable[NDArray[Any]], width: int) -> Iterator[NDArray[Any]]:
+def _wav_header(channels: int, rate: int, frames: int) -> bytes:
+    """For 32-bit floats. A padding chunk keeps room for the 64-bit sizes of RF64."""
+    frame, unknown = 4 * channels, 2**32 - 1
+    size, whole = frames * frame, frames * frame + 86
+    is_long = whole > _LARGEST_RIFF
+    return b"".join(
+        [
+            struct.pack("<4sI4s", *((b"RF64", unknown) if is_long else (b"RIFF", whole)), b"WAVE"),
+            struct.pack("<4sIQQQI", b"ds64" if is_long else b"JUNK", 28, whole, size, frames, 0),
+            struct.pack("<4sIHHIIHHH", b"fmt ", 18, 3, channels, rate, rate * frame, frame, 32, 0),
+            struct.pack("<4sII", b"fact", 4, unknown if is_long else frames),
+            struct.pack("<4sI", b"data", unknown if is_long else size),
+        ]
+    )
+
+
+def _append(file: io.FileIO, content: bytes) -> None:
+    """All of it or none, so that a full disk leaves no part of a row."""
+    end, rest = file.seek(0, io.SEEK_END), memoryview(content)
+    try:
+        while rest:
+            rest = rest[file.write(rest) :]
+    except OSError:
+        file.truncate(end)
+        raise
+
+
+def _write_flac(path: Path, channels: int, rate: int, blocks: Blocks) -> int:
+    import soundfile
+
+    try:
+        with soundfile.SoundFile(path, "w", rate, channels, "PCM_24") as audio:
+            for block in blocks:
+                audio.write(block.astype(np.float32, copy=False))
+            count = int(audio.frames)
+        # The encoder writes its last samples as it closes, and does not report a failure there.
+        if count:
+            soundfile.read(path, start=count - 1)
+    except (soundfile.LibsndfileError, AssertionError) as error:
+        raise OSError("the FLAC encoder failed, as it does when the disk is full") from error
+    return count
+
+
+def _record_flac(
+    path: Path, overwrite: bool, sources: list[Path], write_wav: Writer, blocks: Blocks
+) -> int:
+    """FLAC's encoder holds samples back, so a pipe goes to a WAV file and is encoded at its end."""
+    import soundfile
+
+    spool = free_name(path.with_name(f"{path.name}.wav"))
+    failure: BaseException | None = None
+    with atomic_path(path, overwrite, sources=sources) as temporary:
+        blocks = _awaited(blocks)
+        with _telling_where(spool):
+            with growing_file(spool) as begin:
+                file = begin()
+                if path.exists():
+                    shutil.copymode(path, spool)
+                try:
+                    write_wav(file, blocks)
+                except (SpirulaError, KeyboardInterrupt, SystemExit) as error:
+                    failure = error
+            with soundfile.SoundFile(spool) as wav:
+                samples = wav.blocks(1 << 16, dtype="float32", always_2d=True)
+                count = _write_flac(temporary, wav.channels, wav.samplerate, samples)
+    spool.unlink()
+    if failure:
+        with _telling_where(path):
+            raise failure
+    return count
+
+
+def _awaited(blocks: Blocks) -> Blocks:
+    """The same blocks, once the first row has come or it is known that none will."""
+    filled = filter(len, blocks)
+    return itertools.chain(list(itertools.islice(filled, 1)), filled)
+
+
+@contextmanager
+def _telling_where(kept: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        _log.warning("The rows so far are in %s", kept)
+        raise
+
+
+def _unclipped(blocks: Blocks, remedy: str) -> Iterator[NDArray[Any]]:
+    """The samples before the first that an integer format would clip, and then an error."""
+    count = 0
+    for block in blocks:
+        if (beyond := ~(np.abs(block) <= 1)).any():
+            row, channel = np.argwhere(beyond)[0]
+            yield block[:row]
+            raise SpirulaError(
+                f"Output sample {count + row} is {block[row, channel]:.4g}, which would clip; "
+                f"{remedy}."
+            )
+        yield block
+        count += len(block)
+
+
+def _check_shapes(path: Path, blocks: Blocks, width: int) -> Iterator[NDArray[Any]]:
     for block in blocks:
         if block.shape[1:] != (width,):
             raise SpirulaError(f"{path} takes blocks of shape (time, {width}), not {block.shape}.")

@@ -50,8 +50,16 @@ def has_checkpoint(folder: Path) -> bool:
 
 
 def read_checkpoint(
-    folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: dict[str, Any]
+    folder: Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    recipe: dict[str, Any],
+    defaults: dict[str, Any],
 ) -> Progress:
+    """Load the weights and the optimiser's state, if the run had this recipe.
+
+    An option that is newer than the checkpoint counts as having had its value in `defaults`.
+    """
     path, groups = folder / CHECKPOINT, defaultdict[str, dict[str, Tensor]](dict)
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -62,7 +70,7 @@ def read_checkpoint(
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise SpirulaError(f"{path} is damaged.") from error
     for name, value in recipe.items():
-        if (before := progress.recipe.get(name)) != value:
+        if (before := progress.recipe.get(name, defaults.get(name))) != value:
             raise SpirulaError(f"Cannot resume {folder}: its {name} was {before}, not {value}.")
     model.load_state_dict(groups.pop("model"))
     state = {int(index): values for index, values in groups.items()}

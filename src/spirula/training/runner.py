@@ -111,7 +111,8 @@ def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
     optimizer, progress = task.optimizer(), Progress(_recipe(task, options))
     rates = [group["lr"] for group in optimizer.param_groups]
     if options.resume and has_checkpoint(options.out):
-        progress = read_checkpoint(options.out, model, optimizer, progress.recipe)
+        defaults = _as_json({field.name: field.default for field in dataclasses.fields(options)})
+        progress = read_checkpoint(options.out, model, optimizer, progress.recipe, defaults)
     shared = processes.sharing_gradients(model)
     if is_first:
         remove_unfinished(options.out)
@@ -192,6 +193,10 @@ def _begin_step(seed: int, number: int, done: float, device: torch.device) -> St
 
 def _recipe(task: Task, options: Training) -> dict[str, Any]:
     free = ("data", "out", "device", "resume", "quiet", "track")
-    settings = {k: v for k, v in dataclasses.asdict(options).items() if k not in free}
-    settings = json.loads(json.dumps(settings, default=str))
-    return {**settings, "data's checksum": task.fingerprint}
+    settings = {name: value for name, value in vars(options).items() if name not in free}
+    return _as_json({**settings, "data's checksum": task.fingerprint})
+
+
+def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings as they are after being written and read again."""
+    return dict(json.loads(json.dumps(settings, default=str)))

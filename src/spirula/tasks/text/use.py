@@ -20,6 +20,23 @@ from spirula.stream import Stream
 _LOGITS, _MOST_TOKENS = 1 << 24, 8192  # at a time
 
 
+def _allowing(*spans: range) -> NDArray[np.float32]:
+    """(256,): what to add to a byte model's logits, so that only these bytes can be drawn."""
+    is_allowed = [any(byte in span for span in spans) for byte in range(256)]
+    return np.where(is_allowed, 0, -np.inf).astype(np.float32)
+
+
+# Well-formed UTF-8, as in RFC 3629. Four first bytes narrow the range of the second.
+_FIRST_BYTE = _allowing(range(0x80), range(0xC2, 0xF5))
+_LATER_BYTE = _allowing(range(0x80, 0xC0))
+_AFTER = {
+    0xE0: _allowing(range(0xA0, 0xC0)),
+    0xED: _allowing(range(0x80, 0xA0)),
+    0xF0: _allowing(range(0x90, 0xC0)),
+    0xF4: _allowing(range(0x80, 0x90)),
+}
+
+
 def evaluate_text(model: nn.Module | Location, data: Location) -> dict[str, Any]:
     """The mean loss in nats of each token but the first, read in windows of the model's context."""
     model = open_as(LanguageModel, model).eval()
@@ -70,7 +87,8 @@ def generate(
     """The text that follows `prompt`, in pieces as they are drawn.
 
     Temperature 0 takes the likeliest token. The prompt is read in blocks, and each token
-    after it takes the same time and no more memory.
+    after it takes the same time and no more memory. A model of bytes draws only valid UTF-8, and
+    takes up to three more tokens to finish its last character.
     """
     model = open_as(LanguageModel, model)
     check_count("tokens", tokens, 0)
@@ -90,7 +108,16 @@ def generate(
             yield (token := _draw(logits, temperature, top_k, random))
             logits = stream.step(np.array([token]))[0]
 
-    return decode(drawn(last), model.tokenizer, ids)
+    def drawn_as_utf8(logits: NDArray[Any]) -> Iterator[int]:
+        count, mask, due = 0, _FIRST_BYTE, 0  # `due` bytes of the character are still to come
+        while count < tokens or due:
+            yield (byte := _draw(logits + mask, temperature, top_k, random))
+            due = due - 1 if due else (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0)
+            count, mask = count + 1, _AFTER.get(byte, _LATER_BYTE) if due else _FIRST_BYTE
+            logits = stream.step(np.array([byte]))[0]
+
+    is_bytes = model.tokenizer == "bytes" and model.vocabulary == 256
+    return decode((drawn_as_utf8 if is_bytes else drawn)(last), model.tokenizer, ids)
 
 
 def _draw(logits: NDArray[Any], temperature: float, top_k: int, random: np.random.Generator) -> int:
