@@ -6,6 +6,7 @@ import torch
 
 from spirula.data.memory import check_memory
 from spirula.errors import SpirulaError
+from spirula.models import SNAIL
 from spirula.ops import process_count
 from spirula.training.devices import choose_device, device_of, mixed_precision
 from spirula.training.options import Precision
@@ -18,6 +19,23 @@ def products_in(precision: Precision, model: Any) -> torch.autocast:
     device = device_of(model)
     is_narrow = precision == "auto" and device.type == "cpu" and model.width < _WIDE
     return mixed_precision(device, "float32" if is_narrow else precision)
+
+
+def build_snail(device: str, steps: int, *arguments: Any, **named: Any) -> SNAIL:
+    """`SNAIL(*arguments, **named)`, if it can train on batches of so many steps on the device.
+
+    Its sizes come from the user's text, so it is first built without any memory.
+    """
+    try:
+        with torch.device("meta"):
+            outline = SNAIL(*arguments, **named)
+    except RuntimeError as error:
+        if "overflow" not in str(error):
+            raise
+        raise SpirulaError("The stack has too many weights to count. Use a smaller one.") from error
+    widths = sum(getattr(module, "out_channels", None) or 0 for module in outline.modules())
+    check_step_size(sum(weight.numel() for weight in outline.parameters()), steps * widths, device)
+    return SNAIL(*arguments, **named)
 
 
 def check_step_size(weights: float, values: float, device: str) -> None:

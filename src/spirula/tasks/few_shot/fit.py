@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from spirula.data.classes import Classes, read_classes
 from spirula.errors import SpirulaError
-from spirula.models import SNAIL, ConvEmbedding, FewShotModel, ResNetEmbedding, load
+from spirula.models import ConvEmbedding, FewShotModel, ResNetEmbedding, load
 from spirula.models.few_shot import POSES
 from spirula.models.folder import open_as
 from spirula.models.snail import FEW_SHOT
 from spirula.tasks.few_shot.episodes import Indices, distort, draw_episodes, pick_examples
 from spirula.tasks.few_shot.options import FitFewShot
 from spirula.tasks.few_shot.use import embed_all, score_episodes
+from spirula.tasks.stacks import build_snail
 from spirula.training import processes
 from spirula.training.devices import mixed_precision
 from spirula.training.optimizers import rise_and_fall
@@ -249,7 +250,10 @@ def _build(options: FitFewShot, embedding: nn.Module | None, sample: Tensor) -> 
     attention = f"attention({features + 16}, {max(32, ways)})"
     stack = options.stack or f"{attention} tc(16) {attention} tc(16) {attention}"
     sizes = features + ways, ways, ways * options.shots + 1, FEW_SHOT if stack == "paper" else stack
-    snail = SNAIL(*sizes, temporal=options.temporal, window=options.window)
+    steps = _EPISODES * ways * (options.shots + _QUERIES)
+    snail = build_snail(
+        options.device, steps, *sizes, temporal=options.temporal, window=options.window
+    )
     model = FewShotModel(embedding, snail, sample.shape[1:], posed)
     model.start_as_matcher()
     return model
