@@ -16,7 +16,7 @@ _batch_norm = tuned(
     over_batch.forward,
     over_batch.backward,
     differentiable=3,
-    outputs_like=lambda x, weight, *_: tuple(x.new_empty(y.shape) for y in (x, weight, weight)),
+    outputs_like=lambda x, weight, *_: (x.new_empty(x.shape), x.new_empty(2, *weight.shape)),
 )
 
 
@@ -48,9 +48,10 @@ def batch_norm(
     signal = working(x)
     given = signal, cast(weight, signal.dtype), cast(bias, signal.dtype), lengths
     if process_count() > 1:
-        y, mean, variance = reference.pooled_batch_norm(*given, _SumOverProcesses.apply)
+        y, moments = reference.pooled_batch_norm(*given, _SumOverProcesses.apply)
     else:
-        y, mean, variance = (_batch_norm if x.numel() else reference.batch_norm)(*given)
+        y, moments = (_batch_norm if x.numel() else reference.batch_norm)(*given)
+    mean, variance = moments.detach()
     return cast(y, x.dtype), mean, variance
 
 

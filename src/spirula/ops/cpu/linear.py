@@ -96,7 +96,7 @@ def product(dtype: Type) -> None:
                 )
                 in_place = b.across.equals(1) & (count % lanes).equals(0) & (rows <= _FEW_ROWS)
                 with when(~in_place):
-                    _pack(dtype)(*part, panel, sizes[1], count)
+                    pack(dtype)(*part, panel, sizes[1], count)
                 right = _either(in_place, part, Matrix(panel, vectors * lanes))
                 given = _either(has_start, start.at(row, column), Matrix(zeros, 0))
                 arguments = *a.at(row, k), *right[:2], *out[:2], *_either(k > 0, out, given)[:2]
@@ -111,7 +111,7 @@ def _either(condition: Value, a: Matrix, b: Matrix) -> Matrix:
 
 
 @kernel
-def _pack(dtype: Type) -> None:
+def pack(dtype: Type) -> None:
     """Copy a part of b into rows of whole vectors."""
     b, panel = Matrix(pointer(dtype, "b"), integer(), integer()), pointer(dtype, "panel")
     depth, columns, lanes = integer("depth"), integer("columns"), dtype.vector().lanes

@@ -151,19 +151,19 @@ class Sums:
         self, jobs: Sequence[Sequence[int]], dtype: torch.dtype, *shapes: Sequence[int]
     ) -> None:
         self._shapes, self._sizes = shapes, [math.prod(shape) for shape in shapes]
-        self._pitch = (sum(self._sizes) // 16 + 1) * 16 * dtype.itemsize  # whole cache lines
-        self._copies = output((len(jobs), self._pitch // dtype.itemsize), dtype, zeroed=True)
+        self.stride = (sum(self._sizes) // 16 + 1) * 16  # no two copies share a cache line
+        self._copies = output((len(jobs), self.stride), dtype, zeroed=True)
         self.jobs = [(self.address(index), *job) for index, job in enumerate(jobs)]
 
     def address(self, job: int) -> int:
-        return self._copies.data_ptr() + job * self._pitch
+        return self._copies.data_ptr() + job * self.stride * self._copies.itemsize
 
     def totals(self) -> list[Tensor]:
         """A tensor for each shape. They share no memory, as a registered op's outputs may not."""
         totals = [output(shape, self._copies.dtype) for shape in self._shapes]
         add, at = _add_copies(type_of(self._copies.dtype)).run, self._copies.data_ptr()
         for total, size in zip(totals, self._sizes, strict=True):
-            add(at, len(self.jobs), self._copies.shape[1], total.data_ptr(), size)
+            add(at, len(self.jobs), self.stride, total.data_ptr(), size)
             at += total.nbytes
         return totals
 
@@ -207,6 +207,14 @@ def array(tensor: Tensor) -> Array:
 def rows(tensor: Tensor) -> Array:
     """`array`, as (everything else, channels)."""
     return array(tensor).reshape(-1, tensor.shape[-1])
+
+
+def real_steps(lengths: Tensor | None, batch: int, time: int) -> tuple[Tensor, int]:
+    """Each row's length, as int64 and within bounds, and their sum."""
+    if lengths is None:
+        return torch.full((batch,), time, device="cpu"), batch * time
+    lengths = dense(lengths.clamp(0, time).long())
+    return lengths, sum(lengths.tolist())
 
 
 def expect(**pairs: tuple[Tensor | None, tuple[int, ...]]) -> None:

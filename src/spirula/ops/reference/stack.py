@@ -1,0 +1,89 @@
+"""A stack of residual blocks, each x + step(filter(x)), where `step` acts on each step alone."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spirula.ops.reference import filters
+from spirula.ops.reference.masks import clear_padding
+from spirula.ops.reference.norms import batch_norm
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "glu": F.glu,
+    "tanh": torch.tanh,
+    "none": lambda x: x,
+}
+
+
+class Form(NamedTuple):
+    """What the blocks of a stack share.
+
+    Attributes:
+        activations: the step function is a Linear and then an activation, for each of these.
+        gelu: whether a GELU comes before the first Linear.
+        batch_norm: whether the filters' input is normalised by the batch's statistics.
+        bidirectional, ceiling, period: as in `RTF`, whose constraint is "stable".
+    """
+
+    activations: tuple[str, ...]
+    gelu: bool
+    batch_norm: bool
+    bidirectional: bool
+    ceiling: float
+    period: int
+
+
+class Weights(NamedTuple):
+    """A stack's weights.
+
+    Attributes:
+        filters: each block's raw denominator, budget, numerator and direct term.
+        norms: each block's scale and shift, if the form has a norm.
+        steps: each block's weight and bias, for one Linear after another.
+        first, last: the weight and any bias of a Linear before or after the blocks, or nothing.
+    """
+
+    filters: Sequence[Tensor]
+    norms: Sequence[Tensor]
+    steps: Sequence[Tensor]
+    first: Sequence[Tensor] = ()
+    last: Sequence[Tensor] = ()
+
+    @property
+    def blocks(self) -> int:
+        return len(self.filters) // 4
+
+    def flat(self) -> list[Tensor]:
+        return [*self.filters, *self.norms, *self.steps, *self.first, *self.last]
+
+
+def block_stack(
+    x: Tensor, form: Form, weights: Weights, lengths: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The output, and the mean and variance (norms, 2, width) of each norm's input."""
+    x = clear_padding(x, lengths)
+    x = F.linear(x, *weights.first) if weights.first else x
+    norms, steps = iter(weights.norms), iter(weights.steps)
+    moments = [x.new_empty(0, 2, x.shape[2])]
+    for block in range(weights.blocks):
+        y = x
+        if form.batch_norm:
+            y, found = batch_norm(x, next(norms), next(norms), lengths)
+            moments.append(found[None])
+        y = _filter(y, form, weights.filters[4 * block : 4 * block + 4], lengths)
+        y = F.gelu(y) if form.gelu else y
+        for name in form.activations:
+            y = ACTIVATIONS[name](F.linear(y, next(steps), next(steps)))
+        x = x + y
+    x = F.linear(x, *weights.last) if weights.last else x
+    return clear_padding(x, lengths), torch.cat(moments)
+
+
+def _filter(x: Tensor, form: Form, weights: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
+    b, a = filters.stable_coefficients(*weights, form.ceiling, form.period)
+    impulse = F.pad(b.new_ones(1, 1, len(b)), (0, 0, 0, x.shape[1] - 1))
+    taps = filters.recur(impulse, b, a, b.new_zeros(1, *a.T.shape), None, None)[0][0].T
+    return filters.convolve(x, taps.to(x.dtype).unflatten(0, (-1, x.shape[2])), lengths, None)

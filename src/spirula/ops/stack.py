@@ -1,0 +1,114 @@
+"""A whole stack of residual RTF blocks as one op. `reference/stack.py` defines it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spirula.ops.cpu import coefficients
+from spirula.ops.cpu.stack import Run
+from spirula.ops.dispatch import Route, choose, is_transformed
+from spirula.ops.filters import safe_in_float32
+from spirula.ops.norms import process_count
+from spirula.ops.reference import stack as reference
+from spirula.ops.reference.stack import Form, Weights
+
+# Past these, the FFT and the general product are as fast, and take less memory.
+_HIGHEST_ORDER, _WIDEST = 32, 128
+
+
+def can_fuse(x: Tensor, form: Form, weights: Weights) -> bool:
+    """Whether `block_stack` has kernels for these arguments. Its reference is slow."""
+    flat, dtype = weights.flat(), x.dtype
+    return (
+        not torch.compiler.is_compiling()
+        and choose("block_stack", [x, *flat]) is Route.NUMBA
+        and dtype in (torch.float32, torch.float64)
+        and not torch.is_autocast_enabled("cpu")
+        and x.dim() == 3
+        and x.numel() > 0
+        and not (form.batch_norm and process_count() > 1)
+        and (order := weights.filters[0].shape[-1]) <= _HIGHEST_ORDER
+        and (width := weights.steps[0].shape[-1]) <= _WIDEST
+        and all(w.dtype is dtype and w.is_contiguous() for w in flat)
+        and [w.shape for w in flat] == _shapes(form, weights, x.shape[2], width, order)
+    )
+
+
+def _shapes(form: Form, weights: Weights, inputs: int, width: int, order: int) -> list[Any]:
+    """Kernels check no bounds, so these are the shapes that they rely on."""
+    channels = width * (1 + form.bidirectional)
+    sizes = [width * (1 + (name == "glu")) for name in form.activations]
+    outputs = weights.last[0].shape[0] if weights.last else width
+    if (inputs != width and not weights.first) or not outputs:
+        return []
+    return [
+        *[(channels, order), (channels,)] * (2 * weights.blocks),
+        *[(width,)] * (2 * weights.blocks * form.batch_norm),
+        *[shape for size in sizes for shape in ((size, width), (size,))] * weights.blocks,
+        *[(width, inputs), (width,)][: len(weights.first)],
+        *[(outputs, width), (outputs,)][: len(weights.last)],
+    ]
+
+
+def block_stack(
+    x: Tensor, form: Form, weights: Weights, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor] | None:
+    """Residual blocks on x (batch, time, channels), from rest.
+
+    Returns:
+        The output, with zeros in the padding, and the mean and variance (norms, 2, width) of each
+        norm's input. It is None if no kernel suits the arguments, as single ops are then faster.
+    """
+    if not can_fuse(x, form, weights):
+        return None
+    if torch.is_grad_enabled():
+        return _Stack.apply(form, weights, lengths, x, *weights.flat())  # type: ignore[no-any-return, no-untyped-call]
+    run = _prepare(x, form, weights, lengths, keeps=False)[0]
+    return run.forward(x, weights)[0], run.moments
+
+
+def _prepare(
+    x: Tensor, form: Form, weights: Weights, lengths: Tensor | None, keeps: bool
+) -> tuple[Run, list[Tensor]]:
+    raw = [torch.cat([*weights.filters[kind::4]]) for kind in range(4)]
+    b, a = coefficients.forward(raw[0], raw[1], raw[2], raw[3], form.ceiling, form.period)
+    is_safe = [False] * weights.blocks
+    if x.dtype == torch.float32:
+        is_safe = safe_in_float32(b, a).view(weights.blocks, -1).all(1).tolist()
+    return Run(x, form, weights, lengths, b, a, is_safe, keeps), raw
+
+
+class _Stack(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, form: Form, weights: Weights, lengths: Tensor | None, x: Tensor, *flat: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        run, raw = _prepare(x, form, weights, lengths, keeps=True)
+        y, kept = run.forward(x, weights)
+        ctx.run, ctx.form, ctx.raw, ctx.sizes = run, form, raw, [len(part) for part in weights]
+        ctx.save_for_backward(lengths, kept, x, *flat)
+        ctx.mark_non_differentiable(run.moments)
+        return y, run.moments
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        (lengths, kept, x, *flat), dy, form = ctx.saved_tensors, gradients[0], ctx.form
+        is_batched = torch._C._functorch.is_legacy_batchedtensor(dy)
+        if torch.is_grad_enabled() or is_batched or is_transformed():
+
+            def plain(x: Tensor, *flat: Tensor) -> Tensor:
+                return reference.block_stack(x, form, _regroup(flat, ctx.sizes), lengths)[0]
+
+            return None, None, None, *torch.func.vjp(plain, x, *flat)[1](dy)
+        dx, db, da, others = ctx.run.backward(dy, x, _regroup(flat, ctx.sizes), kept)
+        kinds = coefficients.backward(db, da, *ctx.raw, form.ceiling, form.period)
+        blocks = zip(*(kind.chunk(ctx.run.blocks) for kind in kinds), strict=True)
+        return None, None, None, dx, *itertools.chain(*blocks), *others.flat()
+
+
+def _regroup(flat: Sequence[Tensor], sizes: Sequence[int]) -> Weights:
+    cuts = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return Weights(*(flat[start:stop] for start, stop in cuts))
