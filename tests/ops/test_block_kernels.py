@@ -53,7 +53,11 @@ def test_batch_norm(shape, padded, dtype):
     tensors = x, *torch.randn(2, shape[2], dtype=dtype)
     compare(lambda *a: ops.batch_norm(*a)[0], tensors, lengths, tolerance=4 * tolerance_of(dtype))
     real = x[~x.isnan().any(2)]
-    for found, moment in zip(ops.batch_norm(*tensors, lengths)[1:], (real.mean(0), real.var(0, correction=0)), strict=True):
+    for found, moment in zip(
+        ops.batch_norm(*tensors, lengths)[1:],
+        (real.mean(0), real.var(0, correction=0)),
+        strict=True,
+    ):
         assert_near(found, moment, tolerance_of(dtype))
 
 

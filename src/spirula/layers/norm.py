@@ -54,13 +54,23 @@ class Norm(Layer):
         """The scale and shift of a batch norm after `eval()`."""
         return ops.frozen_batch_norm(self.weight, self.bias, self.mean, self.variance)
 
+    def track(self, mean: Tensor, variance: Tensor) -> None:
+        """Move a batch norm's running averages toward one batch's statistics."""
+        count, running = self.batches.add_(1), self.mean
+        momentum: (
+            Tensor | float
+        )  # it starts high, so that even a short run forgets the first values
+        if count.is_cpu and ops.has_values(count):  # Python's arithmetic costs far less
+            momentum = max(3 / (int(count) + 2), _LEAST_MOMENTUM)
+        else:
+            momentum = (3 / (count + 2)).clamp(min=_LEAST_MOMENTUM).to(running)
+        running.lerp_(mean.to(running), momentum)
+        self.variance.lerp_(variance.to(running), momentum)
+
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
         if self.kind == "batch" and self.training:
             y, mean, variance = ops.batch_norm(x, self.weight, self.bias, lengths)
-            # It starts high, so that even a short run forgets the first values.
-            momentum = (3 / (self.batches.add_(1) + 2)).clamp(min=_LEAST_MOMENTUM).to(self.mean)
-            self.mean.lerp_(mean.detach().to(self.mean), momentum)
-            self.variance.lerp_(variance.detach().to(self.mean), momentum)
+            self.track(mean, variance)
             return y
         x = ops.clear_padding(x, lengths)
         if self.kind == "layer":

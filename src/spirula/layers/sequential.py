@@ -50,6 +50,12 @@ class Sequential(Composite, nn.Sequential):
     def parts(self) -> list[Layer]:
         return [module for module in self if isinstance(module, Layer)]
 
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        # A kind of layer may offer one kernel for the whole sequence, and decline with None.
+        fused = getattr(next(iter(self.parts()), None), "run_fused", None)
+        y = fused(list(self), x, lengths) if fused and reset is None else None
+        return super()._forward(x, lengths, reset) if y is None else y
+
     def flow(self, x: Tensor, through: Through) -> Tensor:
         for module in self:
             x = through(module, x) if isinstance(module, Layer) else module(x)

@@ -1,39 +1,43 @@
-"""The residual block that every RTF model is made of, and its three fillings."""
+"""The residual block that every RTF model is made of, and its three mixers."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spirula import ops
-from spirula.errors import SpirulaError, check_chance, check_count
+from spirula.errors import SpirulaError, check_chance, check_choice, check_count
 from spirula.layers import RTF, Composite, Layer, Norm, ShortConv, Through, call_linear, is_plain
 from spirula.layers.norm import NormKind
+
+Activation = Literal["glu", "tanh"]
 
 MOST_BLOCKS = 1024  # in a model, so that a config cannot keep a load busy for long
 
 
 class Residual(Composite):
-    """x + Linear(filling(x)), with any of: a norm, a GELU before the Linear, and a GLU after it."""
+    """x + Linear(mixer(x)), with any of: a norm, a GELU before the Linear, and a GLU after it."""
 
     in_channels: int
     out_channels: int
 
     def __init__(
-        self, width: int, filling: dict[str, nn.Module], mix: nn.Linear, *, gelu: bool,
+        self, width: int, mixer: dict[str, nn.Module], mix: nn.Linear, *, gelu: bool,
         norm: NormKind | None = "layer", prenorm: bool = True, dropout: float,
     ) -> None:  # fmt: skip
-        """`filling` names the modules before the Linear, in their order of use."""
+        """`mixer` names the modules before the Linear, in their order of use."""
         super().__init__()
         self.in_channels = self.out_channels = width
         self.gelu, self.norm, self.prenorm = gelu, norm, prenorm
         self.dropout = check_chance("dropout", dropout)
-        for name, module in filling.items():
+        for name, module in mixer.items():
             self.add_module(name, module)
         self.mix, self.normalize = mix, None if norm is None else Norm(width, norm)
 
     @abstractmethod
-    def filling(self, x: Tensor, through: Through) -> Tensor: ...
+    def mixer(self, x: Tensor, through: Through) -> Tensor: ...
 
     def parts(self) -> list[Layer]:
         norm = [] if self.normalize is None else [self.normalize]
@@ -47,16 +51,21 @@ class Residual(Composite):
 
     def flow(self, x: Tensor, through: Through) -> Tensor:
         norm = self.normalize
-        hidden = self.filling(through(norm, x) if norm and self.prenorm else x, through)
+        hidden = self.mixer(through(norm, x) if norm and self.prenorm else x, through)
         masks = self._masks(x, hidden) if self.training and self.dropout else (None, None)
         if is_plain(self.mix, nn.Linear) and self.mix.bias is not None:
-            y = ops.mix(x, hidden, self.mix.weight, self.mix.bias, *masks, gelu=self.gelu)
+            y = ops.mix(x, hidden, self.mix.weight, self.mix.bias, *masks, gelu=self._mixes_gelu)
         else:
             y = x + self._call_mix(hidden, *masks)
         return through(norm, y) if norm and not self.prenorm else y
 
+    @property
+    def _mixes_gelu(self) -> bool:
+        """Whether a GELU comes just before the last Linear."""
+        return self.gelu
+
     def _call_mix(self, hidden: Tensor, inner: Tensor | None, outer: Tensor | None) -> Tensor:
-        hidden = F.gelu(hidden) if self.gelu else hidden
+        hidden = F.gelu(hidden) if self._mixes_gelu else hidden
         y = call_linear(self.mix, hidden if inner is None else hidden * inner.to(hidden.dtype))
         y = y if y.shape[2] == self.out_channels else F.glu(y)
         return y if outer is None else y * outer.to(y.dtype)
@@ -72,10 +81,12 @@ class Block(Residual):
     Args:
         gelu: without it a block is smoother, and fits physical systems much more closely.
         norm: "layer" or "batch", of the filters' input or, without `prenorm`, of the sum.
-        dropout: after the GELU, and of whole channels before the sum.
+        dropout: before the last Linear, and of whole channels before the sum.
+        activation: "tanh" puts Linear(tanh(Linear(.))) in the place of GLU(Linear(.)).
     """
 
     rtf: RTF
+    project: nn.Linear
 
     def __init__(
         self,
@@ -85,18 +96,83 @@ class Block(Residual):
         norm: NormKind | None = None,
         prenorm: bool = True,
         dropout: float = 0.0,
+        activation: Activation = "glu",
     ) -> None:
-        width = rtf.d_model
-        mix = nn.Linear(width, 2 * width)
-        super().__init__(
-            width, {"rtf": rtf}, mix, gelu=gelu, norm=norm, prenorm=prenorm, dropout=dropout
-        )
+        check_choice("activation", activation, get_args(Activation))
+        width, mixer = rtf.d_model, dict[str, nn.Module](rtf=rtf)
+        if activation == "tanh":
+            mixer["project"] = nn.Linear(width, width)
+        mix = nn.Linear(width, 2 * width if activation == "glu" else width)
+        super().__init__(width, mixer, mix, gelu=gelu, norm=norm, prenorm=prenorm, dropout=dropout)
+        self.activation = activation
 
-    def filling(self, x: Tensor, through: Through) -> Tensor:
-        return through(self.rtf, x)
+    def mixer(self, x: Tensor, through: Through) -> Tensor:
+        y = through(self.rtf, x)
+        if self.activation == "glu":
+            return y
+        return call_linear(self.project, F.gelu(y) if self.gelu else y).tanh()
+
+    @property
+    def _mixes_gelu(self) -> bool:
+        return self.gelu and self.activation == "glu"
+
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        y = self.run_fused([self], x, lengths) if reset is None else None
+        return super()._forward(x, lengths, reset) if y is None else y
+
+    @staticmethod
+    def run_fused(modules: Sequence[nn.Module], x: Tensor, lengths: Tensor | None) -> Tensor | None:
+        """The output of like blocks, with or without a Linear at either end, from one kernel.
+
+        It is None, and nothing has been run, if the modules or the input do not suit that kernel.
+        """
+        if not (x.is_cpu and ops.has_values(x)):
+            return None
+        first, last = (_linear_weights(modules[end]) for end in (0, -1))
+        blocks: Sequence[Any] = modules[bool(first) : len(modules) - bool(last)]
+        weights, forms = ops.StackWeights([], [], [], first, last), set()
+        for block in blocks:
+            forms.add(block._add_weights(weights) if is_plain(block, Block) else None)
+        if len(forms) != 1 or (form := forms.pop()) is None:
+            return None
+        if (result := ops.block_stack(x, form, weights, lengths)) is None:
+            return None
+        for block, moments in zip(blocks, result[1] if form.batch_norm else (), strict=False):
+            block.normalize.track(*moments.unbind())
+        return result[0]
+
+    def _add_weights(self, weights: ops.StackWeights) -> ops.StackForm | None:
+        """Append this block's weights to a stack's, and return its form, if it can be in one."""
+        rtf, norm, is_glu = self.rtf, self.normalize, self.activation == "glu"
+        if not is_plain(rtf, RTF) or rtf.constraint != "stable":
+            return None
+        if (self.training and self.dropout) or (rtf.training and rtf.dropout):
+            return None
+        if norm is not None:
+            if not (
+                is_plain(norm, Norm) and norm.kind == "batch" and norm.training and self.prenorm
+            ):
+                return None
+            weights.norms.extend((norm.weight, norm.bias))
+        for linear in (self.mix,) if is_glu else (self.project, self.mix):
+            if len(pair := _linear_weights(linear)) < 2:
+                return None
+            weights.steps.extend(pair)
+        weights.filters.extend((rtf.denominator, rtf.budget, rtf.numerator, rtf.direct))
+        activations = ("glu",) if is_glu else ("tanh", "none")
+        return ops.StackForm(
+            activations, self.gelu, norm is not None, rtf.bidirectional, rtf.ceiling, rtf.period
+        )
 
     def _masks(self, x: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         return ops.dropout_mask(hidden, self.dropout), ops.dropout_mask(x[:, :1], self.dropout)
+
+
+def _linear_weights(module: Any) -> list[Tensor]:
+    """The weight and any bias of a plain Linear. Other modules have none."""
+    if not is_plain(module, nn.Linear):
+        return []
+    return [module.weight] if (bias := module.bias) is None else [module.weight, bias]
 
 
 class HyenaBlock(Residual):
@@ -109,14 +185,14 @@ class HyenaBlock(Residual):
     def __init__(self, rtf: RTF, *, dropout: float = 0.0) -> None:
         width = rtf.d_model
         mix = nn.Linear(width, width)
-        filling = {
+        mixer = {
             "project": nn.Linear(width, 3 * width),
             "short": ShortConv(3 * width),
             "rtf": rtf,
         }
-        super().__init__(width, filling, mix, gelu=False, dropout=dropout)
+        super().__init__(width, mixer, mix, gelu=False, dropout=dropout)
 
-    def filling(self, x: Tensor, through: Through) -> Tensor:
+    def mixer(self, x: Tensor, through: Through) -> Tensor:
         projected = call_linear(self.project, x)
         x0, x1, v = through(self.short, projected).chunk(3, dim=2)
         return x0 * through(self.rtf, v * x1)
@@ -132,5 +208,5 @@ class FeedForward(Residual):
         mix, project = nn.Linear(4 * width, width), nn.Linear(width, 4 * width)
         super().__init__(width, {"project": project}, mix, gelu=True, dropout=dropout)
 
-    def filling(self, x: Tensor, through: Through) -> Tensor:
+    def mixer(self, x: Tensor, through: Through) -> Tensor:
         return call_linear(self.project, x)

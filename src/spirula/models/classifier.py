@@ -93,10 +93,15 @@ class Classifier(Composite):
 
         def through(part: Layer, x: Tensor) -> Tensor:
             if isinstance(part, Block) and is_plain(part, Block):
-                return part.flow(x, through)  # padding stays finite, so it need not be cleared
+                y = Block.run_fused([part], x, lengths)
+                # Padding stays finite, so it need not be cleared.
+                return part.flow(x, through) if y is None else y
             return part(x) if lengths is None else part(x, lengths)  # type: ignore[no-any-return]
 
-        features = self._features(ops.clear_padding(x, lengths), through)
+        x = self._scaled(ops.clear_padding(x, lengths))
+        features = Block.run_fused([self.embed, *self.stack], x, lengths)
+        features = self._features(x, through) if features is None else features
+        features = through(self.last_norm, features) if self.last_norm else features
         count = max(1, x.shape[1]) if lengths is None else lengths[:, None].clamp(min=1)
         pooled = features.sum(1) / count  # the last norm has cleared the padding
         if self.compare is not None:
@@ -121,17 +126,24 @@ class Classifier(Composite):
 
     def flow(self, x: Tensor, through: Through) -> Tensor:
         self._check_single()
-        features = self._features(x, through)
+        features = self._features(self._scaled(x), through)
+        features = through(self.last_norm, features) if self.last_norm else features
         y = through(self.pool, call_linear(self.head, features))
         return y if self.tokens else ops.cast(y, x.dtype)
 
+    def _scaled(self, x: Tensor) -> Tensor:
+        return x if self.scaling is None else self.scaling(x).to(self._dtype())
+
+    def _dtype(self) -> torch.dtype:
+        return next(self.head.parameters()).dtype
+
     def _features(self, x: Tensor, through: Through) -> Tensor:
-        dtype = next(self.head.parameters()).dtype
-        x = self.embed(x if self.scaling is None else self.scaling(x).to(dtype))
-        x = ops.cast(x, dtype)  # under autocast too, the sum keeps its precision
+        x = ops.cast(
+            self.embed(x), self._dtype()
+        )  # under autocast too, the sum keeps its precision
         for block in self.stack:
             x = through(block, x) if isinstance(block, Layer) else block(x)
-        return through(self.last_norm, x) if self.last_norm else x
+        return x
 
     def _check_single(self) -> None:
         if self.pairs:

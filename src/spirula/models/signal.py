@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from spirula.errors import check_count
 from spirula.layers import RTF, Composite, Layer, Sequential, Through
-from spirula.models.block import MOST_BLOCKS, Block
+from spirula.models.block import MOST_BLOCKS, Activation, Block
 from spirula.models.inputs import Scaling
 
 
@@ -32,6 +32,7 @@ class SignalModel(Composite):
         state_size: int = 16,
         trunc_len: int = 512,
         ceiling: float = 6.0,
+        activation: Activation = "glu",
         members: int = 1,
         inputs: Sequence[str] = (),
         targets: Sequence[str] = (),
@@ -46,6 +47,7 @@ class SignalModel(Composite):
             check_count("blocks", blocks, most=MOST_BLOCKS),
         )
         self.state_size, self.trunc_len, self.ceiling = state_size, trunc_len, ceiling
+        self.activation = activation
         self.input_scaling = Scaling(self.in_channels)
         self.target_scaling = Scaling(self.out_channels)
         self.members = check_count("members", members, most=MOST_BLOCKS // blocks)
@@ -56,7 +58,10 @@ class SignalModel(Composite):
         sizes = self.width, self.state_size, self.trunc_len
         return Sequential(
             nn.Linear(self.in_channels, self.width),
-            *(Block(RTF(*sizes, ceiling=self.ceiling), gelu=False) for _ in range(self.blocks)),
+            *(
+                Block(RTF(*sizes, ceiling=self.ceiling), gelu=False, activation=self.activation)
+                for _ in range(self.blocks)
+            ),
             nn.Linear(self.width, self.out_channels),
         )
 

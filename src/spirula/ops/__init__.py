@@ -18,16 +18,24 @@ from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm, process
 from spirula.ops.precision import cast, wide_dtype, widen, working, working_dtype
 from spirula.ops.reference.masks import ages, clear_padding, recent
 from spirula.ops.reference.snail import attend_apart, delayed
+from spirula.ops.reference.soap import SoapBatch
+from spirula.ops.reference.stack import StackForm, StackWeights
 from spirula.ops.snail import append_gated, attend, dense_stack, short_convolution
+from spirula.ops.soap import soap_step
+from spirula.ops.stack import block_stack
 from spirula.ops.stepwise import dropout_mask, linear, mix, pooled_convolution
 
 __all__ = [
+    "SoapBatch",
+    "StackForm",
+    "StackWeights",
     "ages",
     "append_gated",
     "attend",
     "attend_apart",
     "backend",
     "batch_norm",
+    "block_stack",
     "cast",
     "clear_padding",
     "convolve",
@@ -50,6 +58,7 @@ __all__ = [
     "recur",
     "safe_in_float32",
     "short_convolution",
+    "soap_step",
     "stable_coefficients",
     "stable_denominator",
     "times_denominator",

@@ -13,13 +13,13 @@ from spirula.ops.dispatch import Route, choose, is_transformed
 from spirula.ops.filters import safe_in_float32
 from spirula.ops.norms import process_count
 from spirula.ops.reference import stack as reference
-from spirula.ops.reference.stack import Form, Weights
+from spirula.ops.reference.stack import StackForm, StackWeights
 
 # Past these, the FFT and the general product are as fast, and take less memory.
 _HIGHEST_ORDER, _WIDEST = 32, 128
 
 
-def can_fuse(x: Tensor, form: Form, weights: Weights) -> bool:
+def can_fuse(x: Tensor, form: StackForm, weights: StackWeights) -> bool:
     """Whether `block_stack` has kernels for these arguments. Its reference is slow."""
     flat, dtype = weights.flat(), x.dtype
     return (
@@ -37,7 +37,9 @@ def can_fuse(x: Tensor, form: Form, weights: Weights) -> bool:
     )
 
 
-def _shapes(form: Form, weights: Weights, inputs: int, width: int, order: int) -> list[Any]:
+def _shapes(
+    form: StackForm, weights: StackWeights, inputs: int, width: int, order: int
+) -> list[Any]:
     """Kernels check no bounds, so these are the shapes that they rely on."""
     channels = width * (1 + form.bidirectional)
     sizes = [width * (1 + (name == "glu")) for name in form.activations]
@@ -54,7 +56,7 @@ def _shapes(form: Form, weights: Weights, inputs: int, width: int, order: int) -
 
 
 def block_stack(
-    x: Tensor, form: Form, weights: Weights, lengths: Tensor | None = None
+    x: Tensor, form: StackForm, weights: StackWeights, lengths: Tensor | None = None
 ) -> tuple[Tensor, Tensor] | None:
     """Residual blocks on x (batch, time, channels), from rest.
 
@@ -71,7 +73,7 @@ def block_stack(
 
 
 def _prepare(
-    x: Tensor, form: Form, weights: Weights, lengths: Tensor | None, keeps: bool
+    x: Tensor, form: StackForm, weights: StackWeights, lengths: Tensor | None, keeps: bool
 ) -> tuple[Run, list[Tensor]]:
     raw = [torch.cat([*weights.filters[kind::4]]) for kind in range(4)]
     b, a = coefficients.forward(raw[0], raw[1], raw[2], raw[3], form.ceiling, form.period)
@@ -84,7 +86,12 @@ def _prepare(
 class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, form: Form, weights: Weights, lengths: Tensor | None, x: Tensor, *flat: Tensor
+        ctx: Any,
+        form: StackForm,
+        weights: StackWeights,
+        lengths: Tensor | None,
+        x: Tensor,
+        *flat: Tensor,
     ) -> tuple[Tensor, Tensor]:
         run, raw = _prepare(x, form, weights, lengths, keeps=True)
         y, kept = run.forward(x, weights)
@@ -100,7 +107,7 @@ class _Stack(torch.autograd.Function):
         if torch.is_grad_enabled() or is_batched or is_transformed():
 
             def plain(x: Tensor, *flat: Tensor) -> Tensor:
-                return reference.block_stack(x, form, _regroup(flat, ctx.sizes), lengths)[0]
+                return reference.block_stack(x, form, _regroup([*flat], ctx.sizes), lengths)[0]
 
             return None, None, None, *torch.func.vjp(plain, x, *flat)[1](dy)
         dx, db, da, others = ctx.run.backward(dy, x, _regroup(flat, ctx.sizes), kept)
@@ -109,6 +116,6 @@ class _Stack(torch.autograd.Function):
         return None, None, None, dx, *itertools.chain(*blocks), *others.flat()
 
 
-def _regroup(flat: Sequence[Tensor], sizes: Sequence[int]) -> Weights:
+def _regroup(flat: list[Tensor], sizes: Sequence[int]) -> StackWeights:
     cuts = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return Weights(*(flat[start:stop] for start, stop in cuts))
+    return StackWeights(*(flat[start:stop] for start, stop in cuts))

@@ -41,7 +41,11 @@ def make_optimizer(
         optimizer = torch.optim.AdamW(groups, rate, fused=True)
 
     def clip_gradient(*_: object) -> None:
-        nn.utils.clip_grad_norm_(weights, _LARGEST_NORM, foreach=True)
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        if gradients:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            if not (norm.is_cpu and norm <= _LARGEST_NORM):  # elsewhere, asking would stall
+                torch._foreach_mul_(gradients, (_LARGEST_NORM / (norm + 1e-6)).clamp(max=1))
 
     optimizer.register_step_pre_hook(clip_gradient)
     return optimizer

@@ -4,6 +4,7 @@ A filter's neighbouring taps see almost the same input, so their gradients are s
 and Adam crawls. Rotating them apart is what lets a small model reach a recording's noise floor.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,9 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spirula import ops
+
 
 class SOAP(torch.optim.Optimizer):
     """A weight counts as a matrix: its first axis by the rest. Bases last `refresh` steps."""
+
+    # Torch wraps these to hide them from its compiler, whose import takes a second.
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
 
     def __init__(
         self,
@@ -42,50 +50,48 @@ class SOAP(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         if closure is not None:
             raise NotImplementedError("SOAP takes no closure.")
-        for group in self.param_groups:
-            if any(weight.grad is not None for weight in group["params"]):
-                self._update(group)
+        groups = [g for g in self.param_groups if any(w.grad is not None for w in g["params"])]
+        counts = [self._count_step(group["params"]) for group in groups]
+        ops.soap_step(map(self._batch, groups, counts))
+        for group, count in zip(groups, counts, strict=True):
+            if (count - 1) % group["refresh"] == 0:
+                _refresh(self.state[group["params"][0]], (count - 1) // group["refresh"])
 
-    def _update(self, group: dict[str, Any]) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for weight in (weight for group in self.param_groups for weight in group["params"]):
+            weight.grad = None if set_to_none or weight.grad is None else torch.zeros_like(weight)
+
+    def _count_step(self, weights: list[Tensor]) -> int:
+        if not (state := self.state[weights[0]]):
+            state.update(_initial_state(weights, self.largest_side))
+        return int(state["step"].add_(1))
+
+    def _batch(self, group: dict[str, Any], count: int) -> ops.SoapBatch:
         weights, (fast, slow) = group["params"], group["betas"]
-        gradient = torch.stack([torch.zeros_like(w) if w.grad is None else w.grad for w in weights])
-        shape, rows = gradient.shape, weights[0].shape[0] if weights[0].dim() else 1
-        gradient, state = gradient.reshape(len(weights), rows, -1), self.state[weights[0]]
-        if not state:
-            state.update(_initial_state(gradient, self.largest_side))
-        count, bases = int(state["step"].add_(1)), (state.get("left"), state.get("right"))
-        mean = state["mean"].lerp_(gradient, 1 - fast)
-        variance = state["variance"].lerp_(_rotate(gradient, *bases).square(), 1 - slow)
-        update = _rotate(mean, *bases) / variance.sqrt().add_(1e-12)
-        update = _rotate(update, *(None if basis is None else basis.mT for basis in bases))
-        if group["weight_decay"] and weights[0].dim() > 1:
-            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        gradients = [torch.zeros_like(w) if (g := w.grad) is None else g for w in weights]
         rate = group["lr"] * (1 - slow**count) ** 0.5 / (1 - fast**count)
-        torch._foreach_sub_(weights, update.reshape(shape).unbind(), alpha=rate)
-
-        for side, lines in (("left", gradient), ("right", gradient.mT)):
-            if side not in state:
-                continue
-            covariance = state[f"{side}_covariance"].baddbmm_(
-                lines, lines.mT, beta=slow, alpha=1 - slow
-            )
-            # An eigendecomposition costs the cube of the size, so large sides wait longer.
-            if (count - 1) % (group["refresh"] * (1 + lines.shape[1] // 128)) == 0:
-                basis = torch.linalg.eigh(covariance.double())[1].to(gradient.dtype).contiguous()
-                turn = (state[side].mT @ basis).square()
-                variance.copy_(turn.mT @ variance if side == "left" else variance @ turn)
-                state[side] = basis
+        shrink = 1 - group["lr"] * group["weight_decay"] * (weights[0].dim() > 1)
+        return ops.SoapBatch(weights, gradients, self.state[weights[0]], (fast, slow), rate, shrink)
 
 
-def _rotate(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
-    x = x if left is None else left.mT @ x
-    return x if right is None else x @ right
+def _refresh(state: dict[str, Tensor], turns: int) -> None:
+    """Take new bases from the covariances, and carry the variance over to them."""
+    for side in ("left", "right"):
+        # An eigendecomposition costs the cube of the size, so large sides wait longer.
+        if side in state and turns % (1 + state[side].shape[1] // 128) == 0:
+            covariance, variance = state[f"{side}_covariance"], state["variance"]
+            basis = torch.linalg.eigh(covariance.double())[1].to(variance.dtype).contiguous()
+            turn = (state[side].mT @ basis).square()
+            variance.copy_(turn.mT @ variance if side == "left" else variance @ turn)
+            state[side] = basis
 
 
-def _initial_state(gradient: Tensor, largest_side: int) -> dict[str, Tensor]:
-    state = {name: torch.zeros_like(gradient) for name in ("mean", "variance")}
-    for side, size in zip(("left", "right"), gradient.shape[1:], strict=True):
+def _initial_state(weights: list[Tensor], largest_side: int) -> dict[str, Tensor]:
+    like, rows = weights[0], len(weights[0]) if weights[0].dim() else 1
+    shape = len(weights), rows, like.numel() // rows
+    state = {name: like.new_zeros(shape) for name in ("mean", "variance")}
+    for side, size in zip(("left", "right"), shape[1:], strict=True):
         if 1 < size <= largest_side:
-            state[side] = torch.eye(size).to(gradient).repeat(len(gradient), 1, 1)
+            state[side] = torch.eye(size).to(like).repeat(len(weights), 1, 1)
             state[f"{side}_covariance"] = torch.zeros_like(state[side])
     return {**state, "step": torch.zeros((), dtype=torch.int64)}

@@ -48,7 +48,11 @@ def _runs(steps: Value, width: Value, lanes: int) -> Iterator[tuple[Index, Index
     """A vector of channels, its mask, and its places in a run of steps."""
     for first in loop(0, steps, _RUN):
         for column, count in tiles(width, lanes):
-            yield column, count, loop(first * width + column, minimum(first + _RUN, steps) * width, width)
+            yield (
+                column,
+                count,
+                loop(first * width + column, minimum(first + _RUN, steps) * width, width),
+            )
 
 
 @kernel
@@ -142,7 +146,9 @@ class _Passes:
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor, lengths: Tensor | None) -> None:
         batch, time, width = x.shape
-        runtime.expect(weight=(weight, (width,)), bias=(bias, (width,)), lengths=(lengths, (batch,)))
+        runtime.expect(
+            weight=(weight, (width,)), bias=(bias, (width,)), lengths=(lengths, (batch,))
+        )
         self.x, self.weight, self.dtype = dense(x), dense(weight), type_of(x.dtype)
         self.lengths, self.count = runtime.real_steps(lengths, batch, time)
         self.rows = split(batch, threads_for(x.numel() / 4))

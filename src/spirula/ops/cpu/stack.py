@@ -16,7 +16,7 @@ from spirula.ops.cpu.stack_kernels import Shape, run_backward, run_forward
 from spirula.ops.cpu.stack_layout import Layout
 from spirula.ops.cpu.stack_steps import Step
 from spirula.ops.cpu.threads import launch, split, threads_for
-from spirula.ops.reference.stack import Form, Weights
+from spirula.ops.reference.stack import StackForm, StackWeights
 
 _SPAN = 576  # steps that go through every block together
 _TURNS = 4  # pieces of time for each thread of a pipeline
@@ -24,7 +24,9 @@ _SKEW = 80  # values between planes, so that equal places fall in different cach
 
 
 @functools.cache
-def _shape(form: Form, dtype: torch.dtype, width: int, order: int, bits: frozenset[int]) -> Shape:
+def _shape(
+    form: StackForm, dtype: torch.dtype, width: int, order: int, bits: frozenset[int]
+) -> Shape:
     step = Step(Layout(type_of(dtype), width), form.activations, form.gelu, 1 + form.bidirectional)
     precisions = tuple(exact for exact in (FLOAT32, FLOAT64) if exact.bits in bits)
     return Shape(step, order, form.batch_norm, precisions)
@@ -40,8 +42,8 @@ class Run:
     """
 
     def __init__(
-        self, x: Tensor, form: Form, weights: Weights, lengths: Tensor | None, b: Tensor, a: Tensor,
-        in_float32: Sequence[bool], keeps: bool,
+        self, x: Tensor, form: StackForm, weights: StackWeights, lengths: Tensor | None,
+        b: Tensor, a: Tensor, in_float32: Sequence[bool], keeps: bool,
     ) -> None:  # fmt: skip
         (batch, self.time, _), self.dtype = x.shape, x.dtype
         self.blocks, self.width = weights.blocks, weights.steps[0].shape[1]
@@ -67,7 +69,7 @@ class Run:
         self.moments = output((norms, 2, self.width), torch.float64)
         self.states = output((len(self.rows), self.blocks * self.shape.state_size), torch.float64)
 
-    def _arguments(self, x: Tensor, weights: Weights, kept: Tensor) -> tuple[int, ...]:
+    def _arguments(self, x: Tensor, weights: StackWeights, kept: Tensor) -> tuple[int, ...]:
         """What both kernels start with."""
         self.table = array.array("q", [0] * 4 + [w.data_ptr() for w in weights.steps] + self.bits)
         for place, end in ((0, weights.first), (2, weights.last)):
@@ -81,7 +83,7 @@ class Run:
             *(self.plane, self.plane * self.shape.planes * self.keeps),
         )
 
-    def forward(self, x: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, weights: StackWeights) -> tuple[Tensor, Tensor]:
         """The output, and the values that `backward` needs."""
         x, planes = dense(x), self.shape.planes
         kept = output((self.blocks * planes + 1 if self.keeps else planes, self.plane), self.dtype)
@@ -93,10 +95,17 @@ class Run:
             finish(*totals, *given)
         return y, kept
 
-    def backward(self, dy: Tensor, x: Tensor, weights: Weights, kept: Tensor) -> tuple[Tensor, Tensor, Tensor, Weights]:
+    def backward(
+        self, dy: Tensor, x: Tensor, weights: StackWeights, kept: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, StackWeights]:
         """The gradients of the input, of b and a, and of the weights other than the filters'."""
         dtype, dy, x = self.dtype, dense(dy), dense(x)
-        ends = [(self.width, self.inputs), (self.width,), (self.outputs, self.width), (self.outputs,)]
+        ends = [
+            (self.width, self.inputs),
+            (self.width,),
+            (self.outputs, self.width),
+            (self.outputs,),
+        ]
         sums = Sums(self.rows, dtype, *(weight.shape for weight in weights.steps), *ends)
         filter_sums = Sums(self.rows, torch.float64, self.b.shape, self.a.shape)
         dx, slopes = output(x.shape, dtype, self.is_padded), torch.zeros_like(self.terms)
@@ -112,13 +121,17 @@ class Run:
         own = [(sums.address(i), filter_sums.address(i)) for i in range(len(self.rows))]
         finish = backward_terms(type_of(dtype))
         for block, totals in self._launches(run_backward, shared, own, filtered):
-            given = self.moments[block], weights.norms[2 * block], *dnorms[2 * block : 2 * block + 2]
+            given = (
+                self.moments[block],
+                weights.norms[2 * block],
+                *dnorms[2 * block : 2 * block + 2],
+            )
             finish(*totals, *given, slopes[block])
         *dsteps, first_weight, first_bias, last_weight, last_bias = sums.totals()
         dfirst = [first_weight, first_bias][: len(weights.first)]
         dlast = [last_weight, last_bias][: len(weights.last)]
         db, da = filter_sums.totals()
-        return dx, db.T, da.T, Weights((), dnorms, dsteps, dfirst, dlast)
+        return dx, db.T, da.T, StackWeights([], dnorms, dsteps, dfirst, dlast)
 
     def _launches(
         self, build: Callable[[Shape], Kernel], shared: Sequence[int], own: Sequence[Sequence[int]],
@@ -129,7 +142,11 @@ class Run:
         `own` has arguments for each group of rows. Only backward has `scratch`, a row for each job.
         """
         work, is_backward = build(self.shape), scratch is not None
-        sums = Sums(self.rows, torch.float64, (self.blocks, 2, self.pitch)) if self.shape.normed else None
+        sums = (
+            Sums(self.rows, torch.float64, (self.blocks, 2, self.pitch))
+            if self.shape.normed
+            else None
+        )
         state, state_bytes = self.states.data_ptr(), self.states.nbytes // len(self.rows)
         for wave in _waves(self.time, self.blocks, self.depth, self.shape.normed, is_backward):
             jobs = [

@@ -119,7 +119,10 @@ class _Job:
             channel = (block * shape.step.directions + direction) * self.layout.width
             arguments = (
                 *(self.b + channel, self.a + channel, self.channels),
-                *(self.terms + block * (TERMS * self.pitch), self.states + block * shape.state_size),
+                *(
+                    self.terms + block * (TERMS * self.pitch),
+                    self.states + block * shape.state_size,
+                ),
                 *(goes_on, size - direction, -1 if direction != backward else 1),
             )
             for exact in shape.precisions:

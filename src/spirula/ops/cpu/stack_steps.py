@@ -82,13 +82,17 @@ class _Panel:
         width, lanes = layout.width, layout.dtype.vector().lanes
         self.layout, self.pitch = layout, -(-width // lanes) * lanes
         self.data = local(layout.dtype, self.pitch**2)
-        pack(layout.dtype)(weight, *((1, width) if transposed else (width, 1)), self.data, width, width)
+        pack(layout.dtype)(
+            weight, *((1, width) if transposed else (width, 1)), self.data, width, width
+        )
 
     def load(self, row: Index, column: Index) -> Value:
         return self.data.load(row * self.pitch + column, self.layout.lanes)
 
 
-def _tiles(layout: Layout, rows: Index, parts: int = 1) -> Iterator[tuple[list[Index], list[Index]]]:
+def _tiles(
+    layout: Layout, rows: Index, parts: int = 1
+) -> Iterator[tuple[list[Index], list[Index]]]:
     """The rows and the columns of each tile of a product, with `parts` sums for each element."""
     vectors, most = layout.pitch // layout.lanes, tile_shape(HOST.registers)[1] // parts
     across = max(size for size in range(1, most + 1) if vectors % size == 0)
@@ -108,7 +112,9 @@ def _vectors(layout: Layout, rows: Value) -> Iterator[Value]:
 
 
 def _filtered(step: Step, planes: Pointer, plane: Value, at: Value) -> Value:
-    first, *rest = (planes.load(plane * (1 + i) + at, step.layout.lanes) for i in range(step.directions))
+    first, *rest = (
+        planes.load(plane * (1 + i) + at, step.layout.lanes) for i in range(step.directions)
+    )
     return first + rest[0] if rest else first
 
 
@@ -119,7 +125,9 @@ def _layer_forward(
     parts, width, lanes = len(panels), layout.width, layout.lanes
     for rows, columns in _tiles(layout, count, parts):
         lines = [x + row * layout.pitch for row in rows]
-        start = [bias.load(p * width + j, lanes, layout.real(j)) for j in columns for p in range(parts)]
+        start = [
+            bias.load(p * width + j, lanes, layout.real(j)) for j in columns for p in range(parts)
+        ]
         sums = product_tile(
             [start] * len(rows),
             width,
@@ -136,7 +144,9 @@ def _panels(step: Step, weights: Pointer, transposed: bool) -> list[list[_Panel]
     layout = step.layout
     return [
         [
-            _Panel(layout, weights.pointer_at(2 * i, layout.dtype) + p * layout.width**2, transposed)
+            _Panel(
+                layout, weights.pointer_at(2 * i, layout.dtype) + p * layout.width**2, transposed
+            )
             for p in range(layer.inputs)
         ]
         for i, layer in enumerate(step.layers)
@@ -196,7 +206,9 @@ def _add(layout: Layout, row: Pointer, column: Index, x: Value) -> None:
     row.store(column, row.load(column, layout.lanes, real) + x, real)
 
 
-def _weight_gradient(layout: Layout, dy: Pointer, x: Pointer, dweight: Pointer, count: Value) -> None:
+def _weight_gradient(
+    layout: Layout, dy: Pointer, x: Pointer, dweight: Pointer, count: Value
+) -> None:
     zero = constant(0, layout.dtype.vector(layout.lanes))
     for rows, columns in _tiles(layout, layout.width):
         sums = product_tile(

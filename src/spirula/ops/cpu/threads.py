@@ -57,14 +57,16 @@ def _start_team() -> None:
     call_address(parallel, task, table, size, size - size)
 
 
-def launch(work: Kernel, shared: Sequence[int], jobs: Sequence[Sequence[int]]) -> None:
-    """Call `work(*shared, *job)` for every job, in parallel, and wait for them all.
+def launch(
+    work: Kernel, shared: Sequence[int], jobs: Sequence[Sequence[int]], in_parallel: bool = True
+) -> None:
+    """Call `work(*shared, *job)` for every job, and wait for them all.
 
     Every parameter of `work` is a pointer or an `integer`, and addresses are given as numbers. The
     caller keeps their tensors alive. Jobs may run in any order, and on any one thread.
     """
     threads = torch.get_num_threads()
-    if len(jobs) < 2 or threads == 1:
+    if len(jobs) < 2 or threads == 1 or not in_parallel:
         for job in jobs:
             work.run(*shared, *job)
         return

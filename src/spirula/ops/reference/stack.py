@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Form(NamedTuple):
+class StackForm(NamedTuple):
     """What the blocks of a stack share.
 
     Attributes:
@@ -36,7 +36,7 @@ class Form(NamedTuple):
     period: int
 
 
-class Weights(NamedTuple):
+class StackWeights(NamedTuple):
     """A stack's weights.
 
     Attributes:
@@ -46,11 +46,11 @@ class Weights(NamedTuple):
         first, last: the weight and any bias of a Linear before or after the blocks, or nothing.
     """
 
-    filters: Sequence[Tensor]
-    norms: Sequence[Tensor]
-    steps: Sequence[Tensor]
-    first: Sequence[Tensor] = ()
-    last: Sequence[Tensor] = ()
+    filters: list[Tensor]
+    norms: list[Tensor]
+    steps: list[Tensor]
+    first: list[Tensor]
+    last: list[Tensor]
 
     @property
     def blocks(self) -> int:
@@ -61,7 +61,7 @@ class Weights(NamedTuple):
 
 
 def block_stack(
-    x: Tensor, form: Form, weights: Weights, lengths: Tensor | None
+    x: Tensor, form: StackForm, weights: StackWeights, lengths: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The output, and the mean and variance (norms, 2, width) of each norm's input."""
     x = clear_padding(x, lengths)
@@ -82,7 +82,9 @@ def block_stack(
     return clear_padding(x, lengths), torch.cat(moments)
 
 
-def _filter(x: Tensor, form: Form, weights: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
+def _filter(
+    x: Tensor, form: StackForm, weights: Sequence[Tensor], lengths: Tensor | None
+) -> Tensor:
     b, a = filters.stable_coefficients(*weights, form.ceiling, form.period)
     impulse = F.pad(b.new_ones(1, 1, len(b)), (0, 0, 0, x.shape[1] - 1))
     taps = filters.recur(impulse, b, a, b.new_zeros(1, *a.T.shape), None, None)[0][0].T
