@@ -8,7 +8,7 @@ from helpers import assert_near, trained
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from spirula import RTF, Classifier, Sequential, SignalModel, Stream, backend, ops
+from spirula import RTF, Classifier, Sequential, SignalModel, backend, ops
 from spirula.models.block import Block
 from spirula.ops.cpu import threads as launcher
 from spirula.ops.reference import stack as reference
@@ -155,4 +155,4 @@ def test_a_tanh_block_is_its_formula_and_streams():
     expected = x + block.mix(block.project(block.rtf(x)).tanh())
     with backend("reference"):
         assert_near(model(x), expected, 1e-5)
-    assert_near(Stream(model, 2).chunk(x), expected, 1e-5)
+    assert_near(model.chunk(x, model.init_state(2))[0], expected, 1e-5)
