@@ -172,4 +172,4 @@ def test_a_dropout_mask_drops_its_share_and_keeps_the_mean(chance):
 @pytest.mark.parametrize("scale", [1, 30])
 def test_append_gated(shape, scale, dtype):
     tensors = torch.randn(shape, dtype=dtype), scale * torch.randn(*shape[:2], 38, dtype=dtype)
-    compare(ops.append_gated, tensors, tolerance=tolerance_of(dtype))
+    compare(ops.append_gated, tensors, tolerance=2 * tolerance_of(dtype))

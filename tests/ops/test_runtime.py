@@ -1,6 +1,5 @@
 import errno
 import importlib.util
-import os
 import subprocess
 import sys
 import threading
@@ -61,7 +60,7 @@ def test_an_error_in_a_thread_reaches_the_caller(threads):
         runtime.run(lambda job: 1 / job, [1, 0])
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.skipif(sys.platform != "linux", reason="fork is safe only on Linux")
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 def test_forked_workers_survive(threads):
     threads(2)

@@ -58,7 +58,8 @@ CLASSIFIER = {"width": 20, "order": 4, "bidirectional": True, "norm": "batch"}
         (SIGNAL, 4, 601, torch.float32),
         (SIGNAL, 1, 1, torch.float32),
         (TANH, 1, 1300, torch.float32),
-        (TANH, 5, 9, torch.float32),
+        ({**TANH, "rests": True}, 5, 9, torch.float32),
+        ({**SIGNAL, "rests": True}, 2, 600, torch.float32),
         (CLASSIFIER, 5, 101, torch.float32),
         ({**TANH, "width": 1, "order": 1, "gelu": True, "norm": "batch"}, 2, 600, torch.float64),
         ({"width": 48, "order": 32, "ends": (70, 1), "blocks": 1}, 2, 50, torch.float32),
@@ -85,7 +86,7 @@ def test_a_stack_equals_its_blocks(
         assert torch.equal(model(x, lengths), actual[0])
 
 
-@pytest.mark.parametrize("options", [SIGNAL, CLASSIFIER])
+@pytest.mark.parametrize("options", [{**SIGNAL, "rests": True}, CLASSIFIER])
 def test_the_reference_and_second_derivatives(options):
     model = make(**options)
     x, lengths, found = torch.randn(2, 12, model.in_channels), torch.tensor([12, 7]), []
@@ -156,3 +157,31 @@ def test_a_tanh_block_is_its_formula_and_streams():
     with backend("reference"):
         assert_near(model(x), expected, 1e-5)
     assert_near(model.chunk(x, model.init_state(2))[0], expected, 1e-5)
+
+
+@pytest.mark.parametrize("options", [{**SIGNAL, "ends": ()}, TANH])
+def test_blocks_that_rest_give_zero_for_zero(options):
+    model = make(**options, rests=True)
+    assert not model(torch.zeros(2, 11, model.in_channels)).any()
+
+
+@pytest.mark.parametrize("options", [SIGNAL, TANH])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_carried_state_joins_windows(options, batch, threads, monkeypatch):
+    threads(2)
+    monkeypatch.setattr(launcher, "_CYCLES_PER_THREAD", 1)
+    model = make(**options)
+    x, rtf = torch.randn(batch, 450, model.in_channels), model[1].rtf
+    carried = torch.zeros(batch, 3, 2, rtf.state_size, rtf.d_model, dtype=torch.float64)
+    parts = [Block.run_fused(list(model), part, None, carried) for part in x.split([400, 2, 48], 1)]
+    assert_near(torch.cat(parts, 1), model(x), 1e-5)
+    for time in (2, 40):
+        loss = Block.run_fused(list(model), x[:, :time], None, carried).sin().sum()
+        ours, plain = (
+            torch.autograd.grad(
+                loss, [*model.parameters()], retain_graph=True, create_graph=is_plain
+            )
+            for is_plain in (False, True)  # a graph of the gradient is made by the reference
+        )
+        for pair in zip(ours, plain, strict=True):
+            assert_near(*pair, 5e-4)

@@ -12,7 +12,7 @@ from spirula import ops
 from spirula.errors import SpirulaError, check_count
 from spirula.layers.base import Layer, check_input, check_state
 from spirula.layers.convolution import reference_weights
-from spirula.layers.plain import call_linear
+from spirula.layers.plain import call_linear, is_plain
 from spirula.layers.state import State
 
 
@@ -82,18 +82,27 @@ class AttentionBlock(Layer):
 
     def _read(self, qkv: Tensor, seen: Tensor, sees_all: bool = False) -> Tensor:
         """What the last steps of qkv read. Each sees the `seen` (batch, time) steps up to it."""
+        return ops.attend(qkv, self._first(qkv.shape[1], seen), self.heads, self.k_size, sees_all)
+
+    def _first(self, time: int, seen: Tensor) -> Tensor:
+        """The earliest of `time` steps that each of the last ones reads."""
         if self.window is not None:
             seen = seen.clamp(max=self.window)
-        ends = torch.arange(qkv.shape[1] - seen.shape[1] + 1, qkv.shape[1] + 1, device=qkv.device)
-        return ops.attend(qkv, ends - seen, self.heads, self.k_size, sees_all)
+        return torch.arange(time - seen.shape[1] + 1, time + 1, device=seen.device) - seen
 
     def _read_from_rest(self, qkv: Tensor, reset: Tensor | None) -> Tensor:
-        seen = ops.ages(qkv.new_zeros(qkv.shape[0], dtype=torch.int64), qkv.shape[1], None, reset)
-        return self._read(qkv, seen[:, 1:], reset is None and self.window is None)
+        return self._read(qkv, _seen_from_rest(qkv, reset), reset is None and self.window is None)
 
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
-        x = ops.clear_padding(x, lengths)
-        return _append(x, self._read_from_rest(self._project(x), reset), lengths)
+        x, project = ops.clear_padding(x, lengths), self.project
+        if not is_plain(project, nn.Linear) or project.bias is None:
+            return _append(x, self._read_from_rest(self._project(x), reset), lengths)
+        if sees_all := reset is None and self.window is None:
+            first = x.new_zeros(x.shape[:2], dtype=torch.int64)
+        else:
+            first = self._first(x.shape[1], _seen_from_rest(x, reset))
+        given = project.weight, project.bias, first, self.heads, self.k_size, sees_all
+        return ops.clear_padding(ops.append_attention(x, *given), lengths)
 
     def _init_state(self, batch_size: int) -> State:
         """Keys and values, the latest last, and how many of them are real."""
@@ -126,6 +135,10 @@ class AttentionBlock(Layer):
         first = past.shape[1] - count
         read = ops.attend_apart(past.to(qkv.dtype), qkv, first, self.heads, self.k_size)
         return _append(x, read, None)
+
+
+def _seen_from_rest(x: Tensor, reset: Tensor | None) -> Tensor:
+    return ops.ages(x.new_zeros(x.shape[0], dtype=torch.int64), x.shape[1], None, reset)[:, 1:]
 
 
 def _append(x: Tensor, read: Tensor, lengths: Tensor | None) -> Tensor:

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -57,7 +58,12 @@ class Residual(Composite):
             y = ops.mix(x, hidden, self.mix.weight, self.mix.bias, *masks, gelu=self._mixes_gelu)
         else:
             y = x + self._call_mix(hidden, *masks)
+        y = self._summed(y)
         return through(norm, y) if norm and not self.prenorm else y
+
+    def _summed(self, y: Tensor) -> Tensor:
+        """Any last change to the sum, before a norm."""
+        return y
 
     @property
     def _mixes_gelu(self) -> bool:
@@ -83,6 +89,7 @@ class Block(Residual):
         norm: "layer" or "batch", of the filters' input or, without `prenorm`, of the sum.
         dropout: before the last Linear, and of whole channels before the sum.
         activation: "tanh" puts Linear(tanh(Linear(.))) in the place of GLU(Linear(.)).
+        rests: take off what the block adds when its filters give zero. Zero then gives zero.
     """
 
     rtf: RTF
@@ -97,6 +104,7 @@ class Block(Residual):
         prenorm: bool = True,
         dropout: float = 0.0,
         activation: Activation = "glu",
+        rests: bool = False,
     ) -> None:
         check_choice("activation", activation, get_args(Activation))
         width, mixer = rtf.d_model, dict[str, nn.Module](rtf=rtf)
@@ -104,13 +112,22 @@ class Block(Residual):
             mixer["project"] = nn.Linear(width, width)
         mix = nn.Linear(width, 2 * width if activation == "glu" else width)
         super().__init__(width, mixer, mix, gelu=gelu, norm=norm, prenorm=prenorm, dropout=dropout)
-        self.activation = activation
+        self.activation, self.rests = activation, rests
 
     def mixer(self, x: Tensor, through: Through) -> Tensor:
-        y = through(self.rtf, x)
+        return self._inner(through(self.rtf, x))
+
+    def _inner(self, y: Tensor) -> Tensor:
+        """What comes between the filters and the last Linear, other than a GELU just before it."""
         if self.activation == "glu":
             return y
         return call_linear(self.project, F.gelu(y) if self.gelu else y).tanh()
+
+    def _summed(self, y: Tensor) -> Tensor:
+        if not self.rests:
+            return y
+        zero = torch.zeros(1, 1, self.out_channels, dtype=y.dtype, device=y.device)
+        return y - self._call_mix(self._inner(zero), None, None)[0, 0]
 
     @property
     def _mixes_gelu(self) -> bool:
@@ -121,10 +138,16 @@ class Block(Residual):
         return super()._forward(x, lengths, reset) if y is None else y
 
     @staticmethod
-    def run_fused(modules: Sequence[nn.Module], x: Tensor, lengths: Tensor | None) -> Tensor | None:
+    def run_fused(
+        modules: Sequence[nn.Module],
+        x: Tensor,
+        lengths: Tensor | None,
+        carried: Tensor | None = None,
+    ) -> Tensor | None:
         """The output of like blocks, with or without a Linear at either end, from one kernel.
 
         It is None, and nothing has been run, if the modules or the input do not suit that kernel.
+        `carried` is as in `ops.block_stack`.
         """
         if not (x.is_cpu and ops.has_values(x)):
             return None
@@ -135,7 +158,7 @@ class Block(Residual):
             forms.add(block._add_weights(weights) if is_plain(block, Block) else None)
         if len(forms) != 1 or (form := forms.pop()) is None:
             return None
-        if (result := ops.block_stack(x, form, weights, lengths)) is None:
+        if (result := ops.block_stack(x, form, weights, lengths, carried)) is None:
             return None
         for block, moments in zip(blocks, result[1] if form.batch_norm else (), strict=False):
             block.normalize.track(*moments.unbind())
@@ -161,7 +184,13 @@ class Block(Residual):
         weights.filters.extend((rtf.denominator, rtf.budget, rtf.numerator, rtf.direct))
         activations = ("glu",) if is_glu else ("tanh", "none")
         return ops.StackForm(
-            activations, self.gelu, norm is not None, rtf.bidirectional, rtf.ceiling, rtf.period
+            activations,
+            self.gelu,
+            self.rests,
+            norm is not None,
+            rtf.bidirectional,
+            rtf.ceiling,
+            rtf.period,
         )
 
     def _masks(self, x: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from spirula.ops.reference.masks import ages, clear_padding, recent
 from spirula.ops.reference.snail import attend_apart, delayed
 from spirula.ops.reference.soap import SoapBatch
 from spirula.ops.reference.stack import StackForm, StackWeights
-from spirula.ops.snail import append_gated, attend, dense_stack, short_convolution
+from spirula.ops.snail import append_attention, append_gated, attend, dense_stack, short_convolution
 from spirula.ops.soap import soap_step
 from spirula.ops.stack import block_stack
 from spirula.ops.stepwise import dropout_mask, linear, mix, pooled_convolution
@@ -30,6 +30,7 @@ __all__ = [
     "StackForm",
     "StackWeights",
     "ages",
+    "append_attention",
     "append_gated",
     "attend",
     "attend_apart",

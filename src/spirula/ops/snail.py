@@ -1,13 +1,16 @@
 """Convolutions of a few taps, and attention. `reference/snail.py` defines them."""
 
+import torch
 from torch import Tensor
 
-from spirula.ops.cpu import attention, dense, gate
+from spirula.ops.cpu import causal_attention as attention
+from spirula.ops.cpu import dense, gate
 from spirula.ops.cpu import short_convolution as short
 from spirula.ops.dispatch import Route, choose, make_autograd_op, tuned
 from spirula.ops.portable import attention as portable
 from spirula.ops.precision import cast, working
 from spirula.ops.reference import snail as reference
+from spirula.ops.stepwise import is_full, linear
 
 _short_convolution = tuned(
     reference.short_convolution,
@@ -38,6 +41,18 @@ _attend = make_autograd_op(
     attention.backward,
     differentiable=1,
     outputs_like=lambda qkv, first, _, keys: qkv.new_empty((*first.shape, qkv.shape[2] - 2 * keys)),
+)
+_append_attention = make_autograd_op(
+    "cpu",
+    reference.append_attention,
+    attention.append_forward,
+    attention.append_backward,
+    differentiable=3,
+    outputs_like=lambda x, weight, _, __, ___, keys: (
+        x.new_empty(*x.shape[:2], x.shape[2] + weight.shape[0] - 2 * keys),
+        x.new_empty(*x.shape[:2], weight.shape[0]),
+    ),
+    keeps=True,
 )
 
 
@@ -72,3 +87,15 @@ def attend(qkv: Tensor, first: Tensor, heads: int, key_size: int, sees_all: bool
     if route is Route.TORCH:
         return cast(portable.attend(*given, sees_all), qkv.dtype)
     return cast((_attend if route is Route.NUMBA else reference.attend)(*given), qkv.dtype)
+
+
+def append_attention(
+    x: Tensor, weight: Tensor, bias: Tensor, first: Tensor, heads: int, key_size: int,
+    sees_all: bool = False,
+) -> Tensor:  # fmt: skip
+    """x (batch, time, channels), and then what it reads, by `attend` on its linear projection."""
+    if is_full(x) and choose("append_attention", (x, weight, bias, first)) is Route.NUMBA:
+        weights = cast(weight, x.dtype), cast(bias, x.dtype)
+        return _append_attention(x, *weights, first, heads, key_size)
+    read = attend(linear(working(x), weight, bias), first, heads, key_size, sees_all)
+    return torch.cat([x, cast(read, x.dtype)], dim=2)

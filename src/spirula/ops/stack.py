@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spirula.errors import SpirulaError
 from spirula.ops.cpu import coefficients
+from spirula.ops.cpu.runtime import expect
 from spirula.ops.cpu.stack import Run
 from spirula.ops.dispatch import Route, choose, is_transformed
 from spirula.ops.filters import safe_in_float32
@@ -56,9 +58,18 @@ def _shapes(
 
 
 def block_stack(
-    x: Tensor, form: StackForm, weights: StackWeights, lengths: Tensor | None = None
+    x: Tensor,
+    form: StackForm,
+    weights: StackWeights,
+    lengths: Tensor | None = None,
+    carried: Tensor | None = None,
 ) -> tuple[Tensor, Tensor] | None:
-    """Residual blocks on x (batch, time, channels), from rest.
+    """Residual blocks on x (batch, time, channels).
+
+    Args:
+        carried: float64 (batch, blocks, 2, order, width), with each filter's last inputs and then
+            its last outputs. The rows go on from it, and it is updated in place. No gradient flows
+            through it. Without it, or where it is zero, they start from rest.
 
     Returns:
         The output, with zeros in the padding, and the mean and variance (norms, 2, width) of each
@@ -66,54 +77,53 @@ def block_stack(
     """
     if not can_fuse(x, form, weights):
         return None
-    if torch.is_grad_enabled():
-        return _Stack.apply(form, weights, lengths, x, *weights.flat())  # type: ignore[no-any-return, no-untyped-call]
-    run = _prepare(x, form, weights, lengths, keeps=False)[0]
-    return run.forward(x, weights)[0], run.moments
-
-
-def _prepare(
-    x: Tensor, form: StackForm, weights: StackWeights, lengths: Tensor | None, keeps: bool
-) -> tuple[Run, list[Tensor]]:
-    raw = [torch.cat([*weights.filters[kind::4]]) for kind in range(4)]
+    width, order = weights.steps[0].shape[1], weights.filters[0].shape[1]
+    expect(
+        lengths=(lengths, x.shape[:1]), carried=(carried, (len(x), weights.blocks, 2, order, width))
+    )
+    if carried is not None and form.bidirectional:
+        raise SpirulaError("Bidirectional filters read the future, so they carry no state.")
+    with torch.no_grad():
+        raw = [torch.cat(weights.filters[kind::4]) for kind in range(4)]
     b, a = coefficients.forward(raw[0], raw[1], raw[2], raw[3], form.ceiling, form.period)
     is_safe = [False] * weights.blocks
     if x.dtype == torch.float32:
         is_safe = safe_in_float32(b, a).view(weights.blocks, -1).all(1).tolist()
-    return Run(x, form, weights, lengths, b, a, is_safe, keeps), raw
+    past = None if carried is None else carried.detach().to("cpu", torch.float64, copy=True)
+    run = Run(x, form, weights, lengths, b, a, is_safe, past, keeps=torch.is_grad_enabled())
+    if run.keeps:
+        y = _Stack.apply((run, form, weights, raw, past), x, *weights.flat())  # type: ignore[no-untyped-call]
+    else:
+        y = run.forward(x, weights)[0]
+    if carried is not None and run.latest is not None:
+        carried.copy_(run.latest[..., :width])
+    return y, run.moments
 
 
 class _Stack(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        form: StackForm,
-        weights: StackWeights,
-        lengths: Tensor | None,
-        x: Tensor,
-        *flat: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        run, raw = _prepare(x, form, weights, lengths, keeps=True)
-        y, kept = run.forward(x, weights)
-        ctx.run, ctx.form, ctx.raw, ctx.sizes = run, form, raw, [len(part) for part in weights]
-        ctx.save_for_backward(lengths, kept, x, *flat)
-        ctx.mark_non_differentiable(run.moments)
-        return y, run.moments
+    def forward(ctx: Any, plan: Any, x: Tensor, *flat: Tensor) -> Tensor:
+        ctx.run, ctx.form, weights, ctx.raw, ctx.past = plan
+        y, kept = ctx.run.forward(x, weights)
+        ctx.sizes = [len(part) for part in weights]
+        ctx.save_for_backward(kept, x, *flat)
+        return y  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        (lengths, kept, x, *flat), dy, form = ctx.saved_tensors, gradients[0], ctx.form
+        (kept, x, *flat), (dy,), run, form = ctx.saved_tensors, gradients, ctx.run, ctx.form
+
+        def plain(x: Tensor, *flat: Tensor) -> Tensor:
+            weights = _regroup([*flat], ctx.sizes)
+            return reference.block_stack(x, form, weights, run.lengths, ctx.past)[0]
+
         is_batched = torch._C._functorch.is_legacy_batchedtensor(dy)
         if torch.is_grad_enabled() or is_batched or is_transformed():
-
-            def plain(x: Tensor, *flat: Tensor) -> Tensor:
-                return reference.block_stack(x, form, _regroup([*flat], ctx.sizes), lengths)[0]
-
-            return None, None, None, *torch.func.vjp(plain, x, *flat)[1](dy)
-        dx, db, da, others = ctx.run.backward(dy, x, _regroup(flat, ctx.sizes), kept)
+            return None, *torch.func.vjp(plain, x, *flat)[1](dy)
+        dx, db, da, others = run.backward(dy, x, _regroup(flat, ctx.sizes), kept)
         kinds = coefficients.backward(db, da, *ctx.raw, form.ceiling, form.period)
-        blocks = zip(*(kind.chunk(ctx.run.blocks) for kind in kinds), strict=True)
-        return None, None, None, dx, *itertools.chain(*blocks), *others.flat()
+        blocks = zip(*(kind.chunk(run.blocks) for kind in kinds), strict=True)
+        return None, dx, *itertools.chain(*blocks), *others.flat()
 
 
 def _regroup(flat: list[Tensor], sizes: Sequence[int]) -> StackWeights:

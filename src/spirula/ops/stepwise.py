@@ -34,7 +34,7 @@ _pooled_convolution = tuned(
 )
 
 
-def _is_full(x: Tensor) -> bool:
+def is_full(x: Tensor) -> bool:
     """Whether x has values, and products of it are taken in full precision."""
     is_autocast = torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
     return x.numel() > 0 and x.dtype == working_dtype(x.dtype) and not is_autocast
@@ -53,7 +53,7 @@ def mix(
     outer: Tensor | None = None, *, gelu: bool,
 ) -> Tensor:  # fmt: skip
     """The end of a residual block. `outer` may be (batch, 1, channels), shared over time."""
-    op, dtype = (_mix, x.dtype) if _is_full(x) else (reference.mix, hidden.dtype)
+    op, dtype = (_mix, x.dtype) if is_full(x) else (reference.mix, hidden.dtype)
     inner, outer = (mask if mask is None else cast(mask, dtype) for mask in (inner, outer))
     y = op(x, cast(hidden, dtype), cast(weight, dtype), cast(bias, dtype), inner, outer, gelu)
     return cast(y, x.dtype)
@@ -63,7 +63,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear` in the input's type. Half types are left to torch."""
     weight = cast(weight, x.dtype)
     bias = weight.new_zeros(weight.shape[0]) if bias is None else cast(bias, x.dtype)
-    return (_linear if _is_full(x) else F.linear)(x, weight, bias)
+    return (_linear if is_full(x) else F.linear)(x, weight, bias)
 
 
 def pooled_convolution(images: Tensor, weight: Tensor) -> Tensor:

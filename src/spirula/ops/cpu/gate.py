@@ -2,43 +2,36 @@
 
 from torch import Tensor
 
+from spirula.ops.codegen import Type, integer, kernel, loop, pointer, type_of
+from spirula.ops.codegen.activations import sigmoid, tanh
 from spirula.ops.cpu import runtime
-from spirula.ops.cpu.activations import sigmoid, tanh
-from spirula.ops.cpu.jit import Array, inline, kernel
-from spirula.ops.cpu.live import copy_row
-from spirula.ops.cpu.runtime import rows
-from spirula.ops.cpu.simd import Vector, lanes, load_some, splat, store_some
-
-
-@inline
-def _halves(pre: Array, row: int, column: int) -> tuple[Vector, Vector]:
-    filters = pre.shape[1] // 2
-    at, left = 2 * row * filters + column, filters - column
-    return tanh(pre, load_some(pre, pre, at, left)), sigmoid(
-        pre, load_some(pre, pre, at + filters, left)
-    )
+from spirula.ops.cpu.linear import Matrix, copy, vectors
+from spirula.ops.cpu.runtime import addresses, dense
+from spirula.ops.cpu.threads import launch, split_rows
 
 
 @kernel
-def _append(x: Array, pre: Array, y: Array, start: int, stop: int) -> None:
-    width, filters = x.shape[1], pre.shape[1] // 2
-    for row in range(start, stop):
-        copy_row(x, row * width, y, row * y.shape[1], width)
-        for j in range(0, filters, lanes(x)):
-            value, opening = _halves(pre, row, j)
-            store_some(y, row * y.shape[1] + width + j, filters - j, value * opening)
+def _append(dtype: Type, is_backward: bool) -> None:
+    """Backward, x and y are gradients."""
+    width, filters = integer("width"), integer("filters")
+    x, y = Matrix(pointer(dtype, "x"), width), Matrix(pointer(dtype, "y"), width + filters)
+    pre, dpre = (Matrix(pointer(dtype, name), 2 * filters) for name in ("pre", "dpre"))
+    for row in loop(integer("start"), integer("stop")):
+        copy(*((y.at(row), x.at(row)) if is_backward else (x.at(row), y.at(row))), 1, width)
+        for _, column, count in vectors(dtype, 1, filters):
+            value = tanh(pre.load(row, column, count))
+            opening = sigmoid(pre.load(row, filters + column, count))
+            if is_backward:
+                gradient = y.load(row, width + column, count) * opening
+                dpre.store(row, column, count, gradient * (1.0 - value * value))
+                dpre.store(row, filters + column, count, gradient * value * (1.0 - opening))
+            else:
+                y.store(row, width + column, count, value * opening)
 
 
-@kernel
-def _append_backward(dy: Array, pre: Array, dx: Array, dpre: Array, start: int, stop: int) -> None:
-    width, filters, one = dx.shape[1], pre.shape[1] // 2, splat(dy, 1)
-    for row in range(start, stop):
-        copy_row(dy, row * dy.shape[1], dx, row * width, width)
-        for j in range(0, filters, lanes(dy)):
-            (value, opening), at, left = _halves(pre, row, j), 2 * row * filters + j, filters - j
-            gradient = load_some(dy, dy, row * dy.shape[1] + width + j, left) * opening
-            store_some(dpre, at, left, gradient * (one - value * value))
-            store_some(dpre, at + filters, left, gradient * value * (one - opening))
+def _launch(x: Tensor, y: Tensor, pre: Tensor, dpre: Tensor | None) -> None:
+    shared = x.shape[-1], pre.shape[-1] // 2, *addresses(x, y, pre, dpre)
+    launch(_append(type_of(x.dtype), dpre is not None), shared, split_rows(y))
 
 
 def output_shape(x: Tensor, pre: Tensor) -> tuple[int, ...]:
@@ -48,13 +41,11 @@ def output_shape(x: Tensor, pre: Tensor) -> tuple[int, ...]:
 def forward(x: Tensor, pre: Tensor) -> Tensor:
     runtime.expect(gates=(pre, (*x.shape[:-1], pre.shape[-1] // 2 * 2)))
     y = runtime.output(output_shape(x, pre), x.dtype)
-    given = rows(x), rows(pre), rows(y)
-    runtime.run(lambda job: _append(*given, *job), runtime.split_rows(pre))
+    _launch(dense(x), y, dense(pre), None)
     return y
 
 
 def backward(dy: Tensor, x: Tensor, pre: Tensor) -> tuple[Tensor, Tensor]:
     dx, dpre = runtime.output(x.shape, x.dtype), runtime.output(pre.shape, x.dtype)
-    given = rows(dy), rows(pre), rows(dx), rows(dpre)
-    runtime.run(lambda job: _append_backward(*given, *job), runtime.split_rows(pre))
+    _launch(dx, dense(dy), dense(pre), dpre)
     return dx, dpre

@@ -4,6 +4,7 @@ Kernels need a product that they can call without leaving compiled code. It also
 vector width on every processor, where torch's BLAS uses half of it on AMD's.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -58,6 +59,31 @@ class Matrix(NamedTuple):
     def at(self, row: Index, column: Index = 0) -> "Matrix":
         """The part from this element on."""
         return self._replace(data=self.data + (row * self.down + column * self.across))
+
+    def load(self, row: Index, column: Index, count: Index) -> Value:
+        """A vector of a contiguous row, of which `count` lanes are real."""
+        return self.at(row, column).data.load(count=count)
+
+    def store(self, row: Index, column: Index, count: Index, x: Value) -> None:
+        self.at(row, column).data.store(0, x, count)
+
+
+def vectors(dtype: Type, rows: Index, columns: Index) -> Iterator[tuple[Value, Index, Index]]:
+    """The row, the column and the real lanes of each vector of a matrix."""
+    for row in loop(rows):
+        for column, count in tiles(columns, dtype.vector().lanes):
+            yield row, column, count
+
+
+def copy(source: Matrix, target: Matrix, rows: Index, columns: Index) -> None:
+    for place in vectors(source.data.element, rows, columns):
+        target.store(*place, source.load(*place))
+
+
+def clear(target: Matrix, rows: Index, columns: Index) -> None:
+    dtype = target.data.element
+    for place in vectors(dtype, rows, columns):
+        target.store(*place, constant(0, dtype.vector()))
 
 
 def multiply(
@@ -244,6 +270,7 @@ def emit_backward(
 def _backward(dtype: Type) -> None:
     dy, x, weight, dx = (pointer(dtype, name) for name in ("dy", "x", "weight", "dx"))
     inputs, outputs = integer("inputs"), integer("outputs")
+    start = Matrix(pointer(dtype, "start"), integer())
     sums, first, stop = pointer(dtype, "sums"), integer("first"), integer("stop")
     for row in loop(first, stop, 2 * _DEPTH):
         emit_backward(
@@ -253,26 +280,34 @@ def _backward(dtype: Type) -> None:
             Matrix(dx, inputs).at(row),
             sums,
             (minimum(stop - row, 2 * _DEPTH), inputs, outputs),
+            start.at(row),
         )
 
 
 def backward(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return backward_onto((0, 0), dy, x, weight)
+
+
+def backward_onto(
+    start: tuple[int, int], dy: Tensor, x: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The input's gradient begins as `start`, which is an address and a stride, or two zeros."""
     (outputs, inputs), dtype = weight.shape, x.dtype
     dy, x, weight = dense(dy), dense(x), dense(weight)
     rows, dx = x.numel() // inputs, runtime.output(x.shape, dtype)
     threads = threads_for(2 * product_cycles(dtype, rows, inputs, outputs))
     if rows >= threads * min(inputs, outputs):  # then a gradient for each thread costs little
-        sums = runtime.Sums(split(rows, threads), dtype, weight.shape, bias.shape)
+        sums = runtime.Sums(split(rows, threads), dtype, weight.shape, (outputs,))
         shared = dy.data_ptr(), x.data_ptr(), weight.data_ptr(), dx.data_ptr(), inputs, outputs
-        launch(_backward(type_of(dtype)), shared, sums.jobs)
+        launch(_backward(type_of(dtype)), (*shared, *start), sums.jobs)
         dweight, dbias = sums.totals()
         return dx, dweight, dbias
     dweight, gradient = runtime.output(weight.shape, dtype), dy.data_ptr()
-    for left, right, out, sizes in (
-        ((gradient, outputs, 1), weight, dx, (rows, outputs, inputs)),
-        ((gradient, 1, outputs), x, dweight, (outputs, rows, inputs)),
+    for left, right, out, sizes, first in (
+        ((gradient, outputs, 1), weight, dx, (rows, outputs, inputs), start),
+        ((gradient, 1, outputs), x, dweight, (outputs, rows, inputs), (0, 0)),
     ):
         multiply_in_parallel(
-            dtype, left, (right.data_ptr(), inputs, 1), (out.data_ptr(), inputs), sizes
+            dtype, left, (right.data_ptr(), inputs, 1), (out.data_ptr(), inputs), sizes, first
         )
     return dx, dweight, dy.view(rows, outputs).sum(0)

@@ -4,165 +4,158 @@ A tile of rows goes through all of it while in cache. Backward makes the tile's 
 costs less than keeping them in memory.
 """
 
-import numpy as np
-import torch
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
 from torch import Tensor
 
+from spirula.ops.codegen import Index, Type, Value, integer, kernel, loop, minimum, pointer, type_of
+from spirula.ops.codegen.activations import normal, sigmoid
 from spirula.ops.cpu import runtime
-from spirula.ops.cpu.activations import normal, sigmoid
-from spirula.ops.cpu.jit import Array, inline, kernel, routine, view
-from spirula.ops.cpu.matmul import panel_shape, pitch, product
-from spirula.ops.cpu.runtime import array, rows
-from spirula.ops.cpu.simd import (
-    VECTOR_BYTES,
-    Vector,
-    lanes,
-    load,
-    load_some,
-    splat,
-    store,
-    store_some,
-)
+from spirula.ops.cpu.linear import Matrix, emit_backward, multiply, product_cycles, vectors
+from spirula.ops.cpu.runtime import addresses, dense
+from spirula.ops.cpu.threads import launch, split, threads_for
 
 _TILE = 120
 
 
-@inline
-def _mask_start(mask: Array, row: int, total: int) -> int:
-    """Where this row's factors start. Neighbouring rows may share them."""
-    return row // (total // len(mask)) * mask.shape[1] if len(mask) else 0
+class _Form(NamedTuple):
+    dtype: Type
+    gelu: bool
+    glu: bool
+    inner: bool  # whether there is such a mask
+    outer: bool
 
 
-@inline
-def _kept(mask: Array, at: int, count: int) -> Vector:
-    return load_some(mask, mask, at, count) if len(mask) else splat(mask, 1)
+class _Job:
+    """The parameters that both kernels start with. `sharing` rows have one row of `outer`."""
+
+    def __init__(self, form: _Form) -> None:
+        self.form, dtype = form, form.dtype
+        self.depth, self.width, self.sharing = integer("depth"), integer("width"), integer()
+        self.outputs = self.width * (1 + form.glu)
+        self.hidden, self.inner = (Matrix(pointer(dtype), self.depth) for _ in range(2))
+        self.outer, self.x = (Matrix(pointer(dtype), self.width) for _ in range(2))
+        self.weight, self.bias = pointer(dtype, "weight"), pointer(dtype, "bias")
+
+    def tiles(self) -> Iterator[tuple[Value, Value]]:
+        """It reads the last parameters: room for two narrow tiles and a wide one, and the rows."""
+        space, start, stop = pointer(self.form.dtype, "space"), integer("start"), integer("stop")
+        narrow, wide = _pitch(self.depth), _pitch(self.outputs)
+        self.values, self.slopes = Matrix(space, narrow), Matrix(space + _TILE * narrow, narrow)
+        self.both = Matrix(space + 2 * _TILE * narrow, wide)
+        for first in loop(start, stop, _TILE):
+            yield first, minimum(stop - first, _TILE)
+
+    def activate(self, first: Value, count: Value, keeps_slopes: bool) -> Matrix:
+        """The Linear's input."""
+        form, hidden = self.form, self.hidden.at(first)
+        if not (form.gelu or form.inner):
+            return hidden
+        for place in vectors(form.dtype, count, self.depth):
+            x = hidden.load(*place)
+            if form.gelu:
+                share, density = normal(x)
+                gain, slope = share, share + x * density
+            if form.inner:
+                mask = self.inner.at(first).load(*place)
+                gain, slope = (gain * mask, slope * mask) if form.gelu else (mask, mask)
+            self.values.store(*place, x * gain)
+            if keeps_slopes:
+                self.slopes.store(*place, slope)
+        return self.values
+
+    def project(self, values: Matrix, count: Value) -> None:
+        weight, sizes = Matrix(self.weight, self.depth), (count, self.depth, self.outputs)
+        multiply(values, weight.T, self.both, sizes, Matrix(self.bias, 0))
+
+    def dropped(self, x: Value, first: Value, row: Value, column: Index, count: Index) -> Value:
+        if not self.form.outer:
+            return x
+        return x * self.outer.load((first + row) // self.sharing, column, count)
 
 
-@routine
-def _activate(
-    hidden: Array, mask: Array, gelu: bool, first: int, values: Array, slopes: Array
-) -> None:
-    width = hidden.shape[1]
-    for i in range(len(values)):
-        at = _mask_start(mask, first + i, len(hidden))
-        for j in range(0, width, lanes(hidden)):
-            x = load_some(hidden, hidden, (first + i) * width + j, width - j)
-            gain = slope = _kept(mask, at + j, width - j)
-            if gelu:
-                share, density = normal(hidden, x)
-                gain, slope = gain * share, slope * (share + x * density)
-            store(values, i * pitch(values) + j, x * gain)
-            if len(slopes):
-                store(slopes, i * pitch(slopes) + j, slope)
-
-
-@inline
-def _halves(both: Array, bias: Array, row: int, column: int, width: int) -> tuple[Vector, Vector]:
-    """The value, and how far its gate is open."""
-    at, left = row * pitch(both) + column, width - column
-    value = load_some(both, both, at, left) + load_some(both, bias, column, left)
-    if len(bias) == width:
-        return value, splat(both, 1)
-    gate = load_some(both, both, at + width, left) + load_some(both, bias, width + column, left)
-    return value, sigmoid(both, gate)
-
-
-@view
-def _tile(space: Array, count: int, width: int) -> Array:
-    return space[:count, :width]
-
-
-@kernel
-def _mix(
-    x: Array, hidden: Array, transposed: Array, bias: Array, inner: Array, outer: Array, gelu: bool,
-    y: Array, start: int, stop: int, narrow: Array, wide: Array, panel: Array,
-) -> None:  # fmt: skip
-    width = x.shape[1]
-    for first in range(start, stop, _TILE):
-        count = min(_TILE, stop - first)
-        values, both = _tile(narrow, count, hidden.shape[1]), _tile(wide, count, len(bias))
-        _activate(hidden, inner, gelu, first, values, _tile(narrow, 0, 0))
-        product(values, transposed, both, False, panel)
-        for i in range(count):
-            at, kept = (first + i) * width, _mask_start(outer, first + i, len(x))
-            for j in range(0, width, lanes(x)):
-                value, gate = _halves(both, bias, i, j, width)
-                change = value * gate * _kept(outer, kept + j, width - j)
-                store_some(y, at + j, width - j, load_some(x, x, at + j, width - j) + change)
-
-
-@inline
-def _deposit(both: Array, dbias: Array, row: int, column: int, count: int, value: Vector) -> None:
-    store_some(both, row * pitch(both) + column, count, value)
-    store_some(dbias, column, count, load_some(both, dbias, column, count) + value)
+def _pitch(size: Index) -> Index:
+    return ((size + 15) // 16 | 1) * 16  # an odd number of lines, for the cache
 
 
 @kernel
-def _mix_backward(
-    dy: Array, hidden: Array, weight: Array, transposed: Array, bias: Array, inner: Array,
-    outer: Array, gelu: bool, dhidden: Array, dweight: Array, dbias: Array, start: int, stop: int,
-    narrow: Array, wide: Array, panel: Array,
-) -> None:  # fmt: skip
-    width, depth = dy.shape[1], hidden.shape[1]
-    for first in range(start, stop, _TILE):
-        count = min(_TILE, stop - first)
-        values, slopes = _tile(narrow, count, depth), _tile(narrow[_TILE:], count, depth)
-        both = _tile(wide, count, len(bias))
-        _activate(hidden, inner, gelu, first, values, slopes)
-        if len(bias) > width:
-            product(values, transposed, both, False, panel)
-        for i in range(count):
-            at, kept = (first + i) * width, _mask_start(outer, first + i, len(dy))
-            for j in range(0, width, lanes(dy)):
-                left = width - j
-                gradient = load_some(dy, dy, at + j, left) * _kept(outer, kept + j, left)
-                if len(bias) > width:
-                    value, gate = _halves(both, bias, i, j, width)
+def _mix(form: _Form) -> None:
+    job = _Job(form)
+    y = Matrix(pointer(form.dtype, "y"), job.width)
+    for first, count in job.tiles():
+        job.project(job.activate(first, count, keeps_slopes=False), count)
+        for place in vectors(form.dtype, count, job.width):
+            change = job.dropped(job.both.load(*place), first, *place)
+            if form.glu:
+                change *= sigmoid(job.both.at(0, job.width).load(*place))
+            y.at(first).store(*place, job.x.at(first).load(*place) + change)
+
+
+@kernel
+def _mix_backward(form: _Form) -> None:
+    """The output's gradient takes the place of x."""
+    job = _Job(form)
+    dhidden, sums = Matrix(pointer(form.dtype, "dhidden"), job.depth), pointer(form.dtype, "sums")
+    for first, count in job.tiles():
+        values, dy = job.activate(first, count, keeps_slopes=True), job.x.at(first)
+        if form.glu:
+            job.project(values, count)
+        if form.glu or form.outer:
+            for place in vectors(form.dtype, count, job.width):
+                gradient, gates = (
+                    job.dropped(dy.load(*place), first, *place),
+                    job.both.at(0, job.width),
+                )
+                if form.glu:
+                    gate = sigmoid(gates.load(*place))
                     gradient *= gate
-                    _deposit(both, dbias, i, width + j, left, gradient * (value - value * gate))
-                _deposit(both, dbias, i, j, left, gradient)
-        product(both.T, values, dweight, True, panel)
-        product(both, weight, values, False, panel)
-        for i in range(count):
-            for j in range(0, depth, lanes(dy)):
-                at = i * pitch(values) + j
-                gradient = load_some(dy, values, at, depth - j) * load(slopes, at)
-                store_some(dhidden, (first + i) * depth + j, depth - j, gradient)
+                    gates.store(*place, gradient * job.both.load(*place) * (1.0 - gate))
+                job.both.store(*place, gradient)
+            dy = job.both
+        is_direct = values is not job.values
+        sizes = count, job.depth, job.outputs
+        emit_backward(
+            dy, values, job.weight, dhidden.at(first) if is_direct else values, sums, sizes
+        )
+        if not is_direct:
+            for place in vectors(form.dtype, count, job.depth):
+                dhidden.at(first).store(*place, values.load(*place) * job.slopes.load(*place))
 
 
-def _jobs(hidden: Tensor, weight: Tensor) -> list[tuple[int, int]]:
-    cycles = hidden.numel() * (1 + len(weight) * weight.element_size() / VECTOR_BYTES)
-    return runtime.split(hidden.numel() // hidden.shape[-1], runtime.threads_for(cycles))
-
-
-def _workspace(weight: Array) -> list[Array]:
-    size = VECTOR_BYTES // weight.itemsize
-    wide, narrow = ((-(-side // size) | 1) * size for side in weight.shape)  # odd, for the cache
-    return runtime.scratch(weight.dtype, (2 * _TILE, narrow), (_TILE, wide), panel_shape(weight))
-
-
-def _masks(dtype: np.dtype[np.generic], *masks: Tensor | None) -> tuple[Array, Array]:
-    inner, outer = (np.empty((0, 0), dtype) if mask is None else rows(mask) for mask in masks)
-    return inner, outer
+class _Call:
+    def __init__(
+        self, x: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, inner: Tensor | None,
+        outer: Tensor | None, gelu: bool,
+    ) -> None:  # fmt: skip
+        (batch, time, width), depth = x.shape, weight.shape[1]
+        outputs = width if len(weight) == width else 2 * width
+        sharing = time if outer is not None and outer.shape[1] == 1 else 1
+        runtime.expect(
+            hidden=(hidden, (batch, time, depth)),
+            weight=(weight, (outputs, depth)),
+            bias=(bias, (outputs,)),
+            inner=(inner, hidden.shape),
+            outer=(outer, (batch, time // sharing, width)),
+        )
+        masks = inner is not None, outer is not None
+        self.form = _Form(type_of(x.dtype), gelu, outputs > width, *masks)
+        given = hidden, inner, outer, x, weight, bias
+        self.tensors = [part if part is None else dense(part) for part in given]
+        self.shared = depth, width, sharing, *addresses(*self.tensors)
+        cycles = product_cycles(x.dtype, batch * time, depth, outputs) + hidden.numel()
+        rows = split(batch * time, threads_for(cycles))
+        size = _TILE * cast(int, 2 * _pitch(depth) + _pitch(outputs))
+        self.space = runtime.output((len(rows), size), x.dtype)
+        self.jobs = [(row.data_ptr(), *job) for row, job in zip(self.space, rows, strict=True)]
 
 
 def forward(
     x: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, inner: Tensor | None,
     outer: Tensor | None, gelu: bool,
 ) -> Tensor:  # fmt: skip
-    batch, time, width = x.shape
-    outputs = width if len(weight) == width else 2 * width
-    runtime.expect(
-        hidden=(hidden, (batch, time, weight.shape[1])),
-        weight=(weight, (outputs, weight.shape[1])),
-        bias=(bias, (outputs,)),
-        inner=(inner, hidden.shape),
-        outer=(outer, (batch, 1 if outer is not None and outer.shape[1] == 1 else time, width)),
-    )
-    y, matrix = runtime.output(x.shape, x.dtype), array(weight)
-    masks = _masks(matrix.dtype, inner, outer)
-    given = rows(x), rows(hidden), matrix.T.copy(), array(bias), *masks, gelu, rows(y)
-    runtime.run(lambda job: _mix(*given, *job, *_workspace(matrix)), _jobs(hidden, weight))
+    call, y = _Call(x, hidden, weight, bias, inner, outer, gelu), runtime.output(x.shape, x.dtype)
+    launch(_mix(call.form), (*call.shared, y.data_ptr()), call.jobs)
     return y
 
 
@@ -170,25 +163,9 @@ def backward(
     dy: Tensor, x: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, inner: Tensor | None,
     outer: Tensor | None, gelu: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    jobs, dhidden, matrix = (
-        _jobs(hidden, weight),
-        runtime.output(hidden.shape, x.dtype),
-        array(weight),
-    )
-    shares = [(torch.zeros(matrix.shape, dtype=x.dtype), torch.zeros_like(bias)) for _ in jobs]
-    masks, sums = _masks(matrix.dtype, inner, outer), [(array(a), array(b)) for a, b in shares]
-    given = (
-        rows(dy),
-        rows(hidden),
-        matrix,
-        matrix.T.copy(),
-        array(bias),
-        *masks,
-        gelu,
-        rows(dhidden),
-    )
-    runtime.run(
-        lambda i: _mix_backward(*given, *sums[i], *jobs[i], *_workspace(matrix)), range(len(jobs))
-    )
-    dweight, dbias = (sum(parts[1:], parts[0]) for parts in zip(*shares, strict=True))
+    call = _Call(dy, hidden, weight, bias, inner, outer, gelu)
+    dhidden = runtime.output(hidden.shape, x.dtype)
+    sums = runtime.Sums(call.jobs, x.dtype, weight.shape, bias.shape)
+    launch(_mix_backward(call.form), (*call.shared, dhidden.data_ptr()), sums.jobs)
+    dweight, dbias = sums.totals()
     return dy, dhidden, dweight, dbias

@@ -217,6 +217,17 @@ def real_steps(lengths: Tensor | None, batch: int, time: int) -> tuple[Tensor, i
     return lengths, sum(lengths.tolist())
 
 
+def steps_seen(age: Tensor | None, batch: int, time: int) -> Tensor:
+    """(batch, time) in int64: how many earlier steps of its own row each step may read."""
+    steps = torch.arange(time, device="cpu")
+    return (steps.expand(batch, time) if age is None else age.minimum(steps).long()).contiguous()
+
+
+def addresses(*tensors: Tensor | None) -> list[int]:
+    """Where contiguous tensors start, for as long as the caller keeps them. None is null."""
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 def expect(**pairs: tuple[Tensor | None, tuple[int, ...]]) -> None:
     """Kernels check no bounds, so each entry point names the shapes that it relies on."""
     for name, (tensor, shape) in pairs.items():

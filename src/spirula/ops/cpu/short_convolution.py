@@ -1,71 +1,77 @@
 """A few causal taps for each channel, applied directly."""
 
-import numpy as np
-import torch
 from torch import Tensor
 
+from spirula.ops.codegen import (
+    INT64,
+    Type,
+    constant,
+    integer,
+    kernel,
+    loop,
+    minimum,
+    pointer,
+    tiles,
+    type_of,
+    variable,
+    when,
+)
 from spirula.ops.cpu import runtime
-from spirula.ops.cpu.jit import Array, kernel
-from spirula.ops.cpu.runtime import array, rows
-from spirula.ops.cpu.simd import lanes, load_some, splat, store_some
+from spirula.ops.cpu.linear import Matrix
+from spirula.ops.cpu.runtime import addresses, dense
+from spirula.ops.cpu.threads import launch, split_rows
 
 
 @kernel
-def _convolve(
-    x: Array, taps: Array, bias: Array, age: Array, y: Array, start: int, stop: int
-) -> None:
-    width = x.shape[1]
-    for row in range(start, stop):
-        for j in range(0, width, lanes(x)):
-            left = width - j
-            value = load_some(x, bias, j, left)
-            for lag in range(min(len(taps), age[row] + 1)):
-                past = load_some(x, x, (row - lag) * width + j, left)
-                value += past * load_some(x, taps, lag * width + j, left)
-            store_some(y, row * width + j, left, value)
+def _convolve(dtype: Type) -> None:
+    width, lags, seen = integer("width"), integer("lags"), pointer(INT64, "seen")
+    x, taps, bias, y = (Matrix(pointer(dtype, name), width) for name in ("x", "taps", "bias", "y"))
+    for row in loop(integer("start"), integer("stop")):
+        reach = minimum(lags, seen[row] + 1)
+        for column, count in tiles(width, dtype.vector().lanes):
+            total = variable(bias.load(0, column, count))
+            for lag in loop(reach):
+                total += x.load(row - lag, column, count) * taps.load(lag, column, count)
+            y.store(row, column, count, total.get())
 
 
 @kernel
-def _convolve_backward(
-    dy: Array, x: Array, taps: Array, age: Array, dx: Array, sums: Array, start: int, stop: int
-) -> None:
+def _convolve_backward(dtype: Type) -> None:
     """`sums` gets the gradients of the taps, and then the bias's."""
-    width = x.shape[1]
-    for row in range(start, stop):
-        for j in range(0, width, lanes(x)):
-            at, left = row * width + j, width - j
-            value, gradient = load_some(x, x, at, left), splat(x, 0)
-            for lag in range(min(len(taps), len(x) - row)):
-                if age[row + lag] < lag:
-                    continue
-                tap, later = lag * width + j, load_some(x, dy, at + lag * width, left)
-                gradient += later * load_some(x, taps, tap, left)
-                store_some(sums, tap, left, load_some(x, sums, tap, left) + later * value)
-            store_some(dx, at, left, gradient)
-            own, to = load_some(x, dy, at, left), taps.size + j
-            store_some(sums, to, left, load_some(x, sums, to, left) + own)
-
-
-def _ages(x: Tensor, age: Tensor | None) -> Array:
-    steps = np.arange(x.shape[1])
-    return np.tile(steps, len(x)) if age is None else np.minimum(array(age), steps).ravel()
+    width, lags, rows, seen = integer("width"), integer("lags"), integer("rows"), pointer(INT64)
+    x, taps, dy, dx, sums = (Matrix(pointer(dtype), width) for _ in range(5))
+    for row in loop(integer("start"), integer("stop")):
+        reach = variable(0)
+        for lag in loop(minimum(lags, rows - row)):
+            with when(reach.get().equals(lag) & (seen[row + lag] >= lag)):
+                reach += 1
+        for column, count in tiles(width, dtype.vector().lanes):
+            value, total = x.load(row, column, count), variable(constant(0, dtype.vector()))
+            for lag in loop(reach.get()):
+                later = dy.load(row + lag, column, count)
+                total += later * taps.load(lag, column, count)
+                sums.store(lag, column, count, sums.load(lag, column, count) + later * value)
+            dx.store(row, column, count, total.get())
+            own = dy.load(row, column, count)
+            sums.store(lags, column, count, sums.load(lags, column, count) + own)
 
 
 def forward(x: Tensor, taps: Tensor, bias: Tensor, age: Tensor | None) -> Tensor:
-    width = x.shape[2]
-    runtime.expect(taps=(taps, (len(taps), width)), bias=(bias, (width,)), age=(age, x.shape[:2]))
+    batch, time, width = x.shape
+    runtime.expect(taps=(taps, (len(taps), width)), bias=(bias, (width,)), age=(age, (batch, time)))
     y = runtime.output(x.shape, x.dtype)
-    given = rows(x), array(taps), array(bias), _ages(x, age), rows(y)
-    runtime.run(lambda job: _convolve(*given, *job), runtime.split_rows(x))
+    tensors = runtime.steps_seen(age, batch, time), dense(x), dense(taps), dense(bias), y
+    launch(_convolve(type_of(x.dtype)), (width, len(taps), *addresses(*tensors)), split_rows(x))
     return y
 
 
 def backward(
     dy: Tensor, x: Tensor, taps: Tensor, bias: Tensor, age: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    jobs, dx = runtime.split_rows(x), runtime.output(x.shape, x.dtype)
-    # A spare row parts the threads.
-    sums = torch.zeros(len(jobs), len(taps) + 2, len(bias), dtype=x.dtype)
-    given, shares = (rows(dy), rows(x), array(taps), _ages(x, age), rows(dx)), array(sums)
-    runtime.run(lambda i: _convolve_backward(*given, shares[i], *jobs[i]), range(len(jobs)))
-    return dx, sums[:, :-2].sum(0), sums[:, -2].sum(0)
+    (batch, time, width), dx = x.shape, runtime.output(x.shape, x.dtype)
+    tensors = runtime.steps_seen(age, batch, time), dense(x), dense(taps), dense(dy), dx
+    sums = runtime.Sums(split_rows(x), x.dtype, taps.shape, bias.shape)
+    shared = width, len(taps), batch * time, *addresses(*tensors)
+    launch(_convolve_backward(type_of(x.dtype)), shared, sums.jobs)
+    dtaps, dbias = sums.totals()
+    return dx, dtaps, dbias

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spirula.ops.codegen import FLOAT32, FLOAT64, HOST, Kernel, type_of
@@ -27,7 +28,13 @@ _SKEW = 80  # values between planes, so that equal places fall in different cach
 def _shape(
     form: StackForm, dtype: torch.dtype, width: int, order: int, bits: frozenset[int]
 ) -> Shape:
-    step = Step(Layout(type_of(dtype), width), form.activations, form.gelu, 1 + form.bidirectional)
+    step = Step(
+        Layout(type_of(dtype), width),
+        form.activations,
+        form.gelu,
+        form.rests,
+        1 + form.bidirectional,
+    )
     precisions = tuple(exact for exact in (FLOAT32, FLOAT64) if exact.bits in bits)
     return Shape(step, order, form.batch_norm, precisions)
 
@@ -38,12 +45,13 @@ class Run:
     Args:
         b, a: the filters of all blocks, as from `stable_coefficients`.
         in_float32: for each block, whether its filters are safe in float32.
+        past: each filter's last inputs and outputs, as the reference takes them.
         keeps: without it, all blocks share one block's memory, and `backward` is not allowed.
     """
 
     def __init__(
         self, x: Tensor, form: StackForm, weights: StackWeights, lengths: Tensor | None,
-        b: Tensor, a: Tensor, in_float32: Sequence[bool], keeps: bool,
+        b: Tensor, a: Tensor, in_float32: Sequence[bool], past: Tensor | None, keeps: bool,
     ) -> None:  # fmt: skip
         (batch, self.time, _), self.dtype = x.shape, x.dtype
         self.blocks, self.width = weights.blocks, weights.steps[0].shape[1]
@@ -68,6 +76,8 @@ class Run:
         self.terms = output((norms, TERMS, self.pitch), x.dtype, zeroed=form.batch_norm)
         self.moments = output((norms, 2, self.width), torch.float64)
         self.states = output((len(self.rows), self.blocks * self.shape.state_size), torch.float64)
+        self.past = None if past is None else F.pad(past, (0, self.pitch - self.width)).contiguous()
+        self.latest = None if self.past is None else self.past.clone()
 
     def _arguments(self, x: Tensor, weights: StackWeights, kept: Tensor) -> tuple[int, ...]:
         """What both kernels start with."""
@@ -81,6 +91,7 @@ class Run:
             *(self.inputs, self.outputs, table, table + 8 * (4 + len(weights.steps))),
             *(part.data_ptr() for part in (self.b, self.a, self.terms, kept)),
             *(self.plane, self.plane * self.shape.planes * self.keeps),
+            *(*runtime.addresses(self.past), self.past is not None),
         )
 
     def forward(self, x: Tensor, weights: StackWeights) -> tuple[Tensor, Tensor]:
@@ -148,6 +159,8 @@ class Run:
             else None
         )
         state, state_bytes = self.states.data_ptr(), self.states.nbytes // len(self.rows)
+        if self.latest is not None and not is_backward:
+            state, state_bytes = self.latest.data_ptr(), 0
         for wave in _waves(self.time, self.blocks, self.depth, self.shape.normed, is_backward):
             jobs = [
                 (*own[i], state + i * state_bytes, sums.address(i) if sums else 0, *rows, *part)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from spirula.ops.codegen import (
     FLOAT64,
     HOST,
+    INT64,
     Index,
     Pointer,
     Type,
@@ -54,7 +55,7 @@ class _Pass:
         self.lanes = min(bank.layout.lanes, bank.exact.vector().lanes)
         self.b, self.a = pointer(FLOAT64, "b"), pointer(FLOAT64, "a")
         self.channels, self.terms = integer("channels"), pointer(dtype, "norm")
-        self.state, self.has_state = pointer(bank.exact, "state"), integer("has_state") > 0
+        self.state, self.has_state = pointer(FLOAT64, "state"), integer("has_state") > 0
         self.steps, self.step = integer("steps"), integer("step")
         self.zero = constant(0, bank.exact.vector(self.lanes))
 
@@ -88,16 +89,21 @@ class _Pass:
     def history(self, column: Value, slot: int) -> Iterator["_Line"]:
         """A tile's values, after the `order` that came before. These come from the state."""
         order = self.bank.order
-        state = self.state + (slot * self.bank.layout.pitch + column) * order
+        state = self.state + column
         line = _Line(self, order + _TILE, order)
         for i in loop(order + _TILE):
             line[i - order] = self.zero
         with when(self.has_state):
             for i in loop(order):
-                line[i - order] = state.load(i * self.lanes, self.lanes)
+                line[i - order] = self.recalled(state, slot, i)
         yield line
         for i in loop(order):
-            state.store(i * self.lanes, line[i - order])
+            state.store((slot * order + i) * self.bank.layout.pitch, line[i - order].to(FLOAT64))
+
+    def recalled(self, state: Pointer, slot: int, i: Value) -> Value:
+        """A vector of a state, which is (2, order, pitch)."""
+        at = (slot * self.bank.order + i) * self.bank.layout.pitch
+        return state.load(at, self.lanes).to(self.bank.exact)
 
     def advance(self, line: "_Line", count: Value) -> None:
         for i in loop(-self.bank.order, 0):
@@ -167,10 +173,14 @@ def filter_span(bank: Bank) -> None:
 
 @kernel
 def filter_span_backward(bank: Bank) -> None:
-    """It travels the other way. It adds to dx, and to db and da, which are laid out as b and a."""
+    """It travels the other way. It adds to dx, and to db and da, which are laid out as b and a.
+
+    `past` is the state before the row if the span reaches back to it, and otherwise null.
+    """
     run, dtype, order = _Pass(bank), bank.layout.dtype, bank.order
     x, y, dy, dx = (pointer(dtype, name) for name in ("x", "y", "dy", "dx"))
     db, da = pointer(FLOAT64, "db"), pointer(FLOAT64, "da")
+    past = pointer(FLOAT64, "past")
     size = -(-(order + 1) // -(-(order + 1) // _MOST_LAGS))
     for column in run.columns():
         (b, a), read = run.coefficients(column), run.reader(dy, column)
@@ -203,6 +213,12 @@ def filter_span_backward(bank: Bank) -> None:
                         for side, total in enumerate(pair):
                             sums[2 * k + side] += total.get()
                 run.advance(g, count)
+            with when(~past.address.to(INT64).equals(0)):
+                for back in loop(1, order + 1):
+                    for side in range(2):
+                        factor = run.recalled(past + column, side, order - back)
+                        for k in loop(back, order + 1):
+                            sums[2 * k + side] += g[back - 1 - k] * factor
         for side, (gradient, sign) in enumerate(((db, 1.0), (da, -1.0))):
             for k in loop(side, order + 1):
                 at, real = (k - side) * run.channels + column, bank.layout.real(column)

@@ -4,6 +4,7 @@ A stack's stages are its entry, its blocks and its exit. A job is a range of row
 stages. Batch norm needs the sums of every row between two stages, so it takes a launch for each.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,9 +27,10 @@ from spirula.ops.codegen import (
     pointer,
     tiles,
     when,
+    where,
 )
 from spirula.ops.cpu.batch_norm import TERMS, add_moments, apply_terms
-from spirula.ops.cpu.linear import Matrix, emit_backward, multiply
+from spirula.ops.cpu.linear import Matrix, add_rows, emit_backward, multiply
 from spirula.ops.cpu.stack_filters import Bank, filter_span, filter_span_backward
 from spirula.ops.cpu.stack_steps import Step, step_span, step_span_backward
 
@@ -70,6 +72,7 @@ class _Job:
         self.weights, self.precisions = pointer(INT64, "weights"), pointer(INT64, "precisions")
         self.b, self.a, self.terms = pointer(FLOAT64), pointer(FLOAT64), pointer(dtype, "terms")
         self.kept, self.plane, self.stride = pointer(dtype, "kept"), integer(), integer()
+        self.past, self.is_carried = pointer(FLOAT64, "past"), integer("is_carried")
         self.y = pointer(dtype, "y")
         self.channels = self.blocks * (shape.step.directions * self.layout.width)
 
@@ -85,7 +88,9 @@ class _Job:
             for done in loop(0, stop - start, self.span):
                 size = minimum(self.span, stop - start - done)
                 first = stop - done - size if backward else start + done
-                goes_on = first + size < length if backward else first > 0
+                goes_on = first + size < length if backward else first + self.is_carried > 0
+                self.row_state = row * self.is_carried * self.blocks * self.shape.state_size
+                self.starts_row = first.equals(0)
                 yield row * self.time + first, size, goes_on.to(INT64)
 
     def has_stage(self, stage: Index) -> Value:
@@ -115,13 +120,14 @@ class _Job:
         The second direction reads from the next step on, so it has one step less.
         """
         shape, build = self.shape, filter_span_backward if backward else filter_span
+        states = self.states if backward else self.states + self.row_state
         for direction in range(shape.step.directions):
             channel = (block * shape.step.directions + direction) * self.layout.width
             arguments = (
                 *(self.b + channel, self.a + channel, self.channels),
                 *(
                     self.terms + block * (TERMS * self.pitch),
-                    self.states + block * shape.state_size,
+                    states + block * shape.state_size,
                 ),
                 *(goes_on, size - direction, -1 if direction != backward else 1),
             )
@@ -129,6 +135,15 @@ class _Job:
                 with when(self.precisions[block].equals(exact.bits)):
                     bank = Bank(self.layout, shape.order, exact, shape.normed)
                     yield direction, channel, build(bank), arguments
+
+    def at_rest(self, block: Value) -> tuple[Pointer, Pointer]:
+        """The planes of one step of zeros through a block's step function, and its output."""
+        planes = local(self.layout.dtype, (self.shape.planes + 1) * self.pitch)
+        rest = planes + self.shape.planes * self.pitch
+        if self.shape.step.rests:
+            self.clear(planes, self.shape.planes + 1)
+            step_span(self.shape.step)(self.step_weights(block), planes, self.pitch, rest, 1, rest)
+        return planes, rest
 
     def copy(self, source: Matrix, target: Matrix, size: Value) -> None:
         for row in loop(size):
@@ -169,7 +184,8 @@ def run_forward(shape: Shape) -> None:
                 run(*arguments, planes + direction * pitch, planes + (1 + direction) * job.plane)
             if shape.step.directions > 1:
                 job.clear(planes + (2 * job.plane + (size - 1) * pitch), 1)
-            step_span(shape.step)(job.step_weights(block), planes, job.plane, after, size)
+            rest = job.at_rest(block)[1]
+            step_span(shape.step)(job.step_weights(block), planes, job.plane, after, size, rest)
             take_moments(block + 1, after, size)
         with when(job.has_stage(job.blocks + 1)):
             last, y = Matrix(job.planes(job.blocks, at), pitch), job.outer(job.y, job.outputs, at)
@@ -220,14 +236,23 @@ def run_backward(shape: Shape) -> None:
                 for side, count in enumerate((layer.inputs * width * width, layer.inputs * width)):
                     table[2 * i + side] = place.address.to(INT64)
                     place += count
-            given = job.step_weights(block), planes, job.plane, d.data, filtered, table, size
-            step_span_backward(shape.step)(*given)
+            step_back = functools.partial(step_span_backward(shape.step), job.step_weights(block))
+            if shape.step.rests:
+                zeros, drest = job.at_rest(block)
+                job.clear(drest, 1)
+                add_rows(dtype)(*d[:2], drest, size, pitch)
+                for j in loop(pitch):
+                    drest[j] = -drest[j]
+                step_back(zeros, pitch, drest, filtered, table, 1)
+            step_back(planes, job.plane, d.data, filtered, table, size)
+            past = (job.past + (job.row_state + block * shape.state_size)).address
+            past = where(job.starts_row & (job.is_carried > 0), past, 0)
             target = normed + at * pitch if shape.normed else d.data
             if shape.normed:
                 job.clear(target, size)
             for direction, j, run, arguments in job.filters(block, size, goes_on, backward=True):
                 x, y = planes + direction * pitch, planes + (1 + direction) * job.plane
-                run(*arguments, x, y, filtered, target + direction * pitch, db + j, da + j)
+                run(*arguments, x, y, filtered, target + direction * pitch, db + j, da + j, past)
             if shape.normed:
                 add_moments(dtype)(target, planes, job.moments + block * 2 * pitch, size, pitch)
         with when(job.has_stage(0)):

@@ -59,6 +59,7 @@ class Step(NamedTuple):
     layout: Layout
     activations: tuple[str, ...]
     gelu: bool
+    rests: bool
     directions: int
 
     @property
@@ -120,8 +121,8 @@ def _filtered(step: Step, planes: Pointer, plane: Value, at: Value) -> Value:
 
 def _layer_forward(
     layout: Layout, x: Pointer, panels: list[_Panel], bias: Pointer, count: Value
-) -> Iterator[tuple[Index, Values]]:
-    """The place of each vector of outputs, and its activation's inputs."""
+) -> Iterator[tuple[Index, Index, Values]]:
+    """The row and the column of each vector of outputs, and its activation's inputs."""
     parts, width, lanes = len(panels), layout.width, layout.lanes
     for rows, columns in _tiles(layout, count, parts):
         lines = [x + row * layout.pitch for row in rows]
@@ -137,7 +138,7 @@ def _layer_forward(
         )
         for row, line in zip(rows, sums, strict=True):
             for j, column in enumerate(columns):
-                yield row * layout.pitch + column, line[j * parts : (j + 1) * parts]
+                yield row, column, line[j * parts : (j + 1) * parts]
 
 
 def _panels(step: Step, weights: Pointer, transposed: bool) -> list[list[_Panel]]:
@@ -155,10 +156,11 @@ def _panels(step: Step, weights: Pointer, transposed: bool) -> list[list[_Panel]
 
 @kernel
 def step_span(step: Step) -> None:
-    """y = x + step(filtered x). `weights` is a table of each Linear's two addresses."""
+    """y = x + step(filtered x) - rest. `weights` is a table of each Linear's two addresses."""
     layout, lanes = step.layout, step.layout.lanes
     weights, span, plane = pointer(INT64, "weights"), pointer(layout.dtype), integer("plane")
     output, steps = pointer(layout.dtype, "y"), integer("steps")
+    rest = pointer(layout.dtype, "rest")
     panels = _panels(step, weights, transposed=True)
     for first in loop(0, steps, step.tile):
         count = minimum(steps - first, step.tile)
@@ -172,12 +174,13 @@ def step_span(step: Step) -> None:
         for i, layer in enumerate(step.layers):
             kept = planes + step.first_plane(i) * plane
             bias = weights.pointer_at(2 * i + 1, layout.dtype)
-            for place, sums in _layer_forward(layout, x, panels[i], bias, count):
-                values = layer.forward(sums)
+            for row, column, sums in _layer_forward(layout, x, panels[i], bias, count):
+                place, values = row * layout.pitch + column, layer.forward(sums)
                 for slot in range(layer.kept):
                     kept.store(slot * plane + place, values[slot])
                 if i == len(step.layers) - 1:
-                    y.store(place, planes.load(place, lanes) + values[0])
+                    change = values[0] - rest.load(column, lanes) if step.rests else values[0]
+                    y.store(place, planes.load(place, lanes) + change)
             x = kept
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from torch import Tensor
 
 from spirula.ops.codegen import INT64, Kernel, call_address, integer, kernel, loop, pointer, when
 
@@ -39,6 +40,11 @@ def split(total: int, pieces: int, multiple: int = 1) -> list[tuple[int, int]]:
     units = -(-total // multiple)
     cuts = [min(total, units * piece // pieces * multiple) for piece in range(pieces + 1)]
     return [(start, stop) for start, stop in itertools.pairwise(cuts) if stop > start]
+
+
+def split_rows(x: Tensor) -> list[tuple[int, int]]:
+    """The jobs for a light pass over x, taken as (everything else, channels)."""
+    return split(x.numel() // x.shape[-1], threads_for(x.numel() / 2))
 
 
 @kernel

@@ -71,6 +71,12 @@ def attend(qkv: Tensor, first: Tensor, heads: int, key_size: int) -> Tensor:
     return attend_by(read, qkv, first, heads, key_size)
 
 
+def append_attention(
+    x: Tensor, weight: Tensor, bias: Tensor, first: Tensor, heads: int, key_size: int
+) -> Tensor:
+    return torch.cat([x, attend(F.linear(x, weight, bias), first, heads, key_size)], dim=2)
+
+
 def hidden_steps(time: int, first: Tensor) -> Tensor:
     """(batch, 1, queries, time)."""
     steps = torch.arange(time, device=first.device)

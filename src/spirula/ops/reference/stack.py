@@ -24,12 +24,14 @@ class StackForm(NamedTuple):
     Attributes:
         activations: the step function is a Linear and then an activation, for each of these.
         gelu: whether a GELU comes before the first Linear.
+        rests: whether the step function's value at zero is taken off, so that zero gives zero.
         batch_norm: whether the filters' input is normalised by the batch's statistics.
         bidirectional, ceiling, period: as in `RTF`, whose constraint is "stable".
     """
 
     activations: tuple[str, ...]
     gelu: bool
+    rests: bool
     batch_norm: bool
     bidirectional: bool
     ceiling: float
@@ -61,9 +63,17 @@ class StackWeights(NamedTuple):
 
 
 def block_stack(
-    x: Tensor, form: StackForm, weights: StackWeights, lengths: Tensor | None
+    x: Tensor,
+    form: StackForm,
+    weights: StackWeights,
+    lengths: Tensor | None,
+    past: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the mean and variance (norms, 2, width) of each norm's input."""
+    """The output, and the mean and variance (norms, 2, width) of each norm's input.
+
+    `past` (batch, blocks, 2, order, width) has the last inputs and then the last outputs of each
+    filter before x, the oldest first. Without it they are zeros.
+    """
     x = clear_padding(x, lengths)
     x = F.linear(x, *weights.first) if weights.first else x
     norms, steps = iter(weights.norms), iter(weights.steps)
@@ -73,19 +83,34 @@ def block_stack(
         if form.batch_norm:
             y, found = batch_norm(x, next(norms), next(norms), lengths)
             moments.append(found[None])
-        y = _filter(y, form, weights.filters[4 * block : 4 * block + 4], lengths)
+        own = weights.filters[4 * block : 4 * block + 4]
+        y = _filter(y, form, own, lengths, None if past is None else past[:, block])
+        y = F.pad(y, (0, 0, 0, 1))  # a step of zeros, which gives the value at rest
         y = F.gelu(y) if form.gelu else y
         for name in form.activations:
             y = ACTIVATIONS[name](F.linear(y, next(steps), next(steps)))
-        x = x + y
+        x = x + (y[:, :-1] - y[:, -1:] if form.rests else y[:, :-1])
     x = F.linear(x, *weights.last) if weights.last else x
     return clear_padding(x, lengths), torch.cat(moments)
 
 
 def _filter(
-    x: Tensor, form: StackForm, weights: Sequence[Tensor], lengths: Tensor | None
+    x: Tensor,
+    form: StackForm,
+    weights: Sequence[Tensor],
+    lengths: Tensor | None,
+    past: Tensor | None,
 ) -> Tensor:
     b, a = filters.stable_coefficients(*weights, form.ceiling, form.period)
-    impulse = F.pad(b.new_ones(1, 1, len(b)), (0, 0, 0, x.shape[1] - 1))
-    taps = filters.recur(impulse, b, a, b.new_zeros(1, *a.T.shape), None, None)[0][0].T
-    return filters.convolve(x, taps.to(x.dtype).unflatten(0, (-1, x.shape[2])), lengths, None)
+    (channels, order), time = a.shape, x.shape[1]
+
+    def from_rest(x: Tensor, b: Tensor) -> Tensor:
+        return filters.recur(x, b, a, b.new_zeros(len(x), order, channels), None, None)[0]
+
+    taps = from_rest(F.pad(b.new_ones(1, 1, channels), (0, 0, 0, time - 1)), b)[0].T
+    y = filters.convolve(x, taps.to(x.dtype).unflatten(0, (-1, x.shape[2])), lengths, None)
+    if past is None:
+        return y
+    inputs, outputs = F.pad(past, (0, 0, 0, time)).unfold(2, order + 1, 1).flip(4).unbind(1)
+    echo = (inputs * b).sum(3) - (outputs[..., 1:] * a).sum(3)
+    return y + from_rest(echo, torch.eye(1, order + 1).to(b)).to(x.dtype)
