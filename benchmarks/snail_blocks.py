@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import torch
 import tyro
 from common import (
@@ -13,38 +14,24 @@ from common import (
     print_row,
     print_target,
     published,
+    run_benchmark,
     side_by_side,
     training_step,
 )
+from small_models import product_rate
 
-from spirula import AttentionBlock, Sequential, Stream, TCBlock, ops
-
-SHAPES = [  # batch, length, input channels, filters (and attention's key and value size)
-    (1, 6, 69, 16),
-    (1, 6, 69, 128),
-    (32, 6, 101, 128),
-    (256, 6, 69, 32),
-    (32, 26, 101, 128),
-    (256, 21, 84, 16),
-    (1, 101, 32, 32),
-    (16, 101, 116, 128),
-    (256, 100, 32, 32),
-    (8, 500, 32, 64),
-    (4, 1025, 24, 20),
-    (1, 4096, 32, 16),
-    (1, 4096, 64, 128),
-]
+from spirula import AttentionBlock, Sequential, Stream, TCBlock
 
 
-def matrix_product_rate() -> float:
-    """The best rate of a large float32 product, by torch or by Spirula."""
-    a = torch.randn(2048, 2048)
-    times = side_by_side({"torch": lambda: a @ a, "ours": lambda: ops.linear(a, a)})
-    rates = {name: 2 * 2048**3 / seconds for name, seconds in times.items()}
-    print(
-        "Matrix products, GFLOP/s:", *(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())
-    )
-    return max(rates.values())
+def draw_shapes(seed: int, count: int) -> list[tuple[int, ...]]:
+    """(batch, length, channels, filters, keys, values), each uniform in its logarithm."""
+    random, shapes = np.random.default_rng(seed), []
+    lowest, highest = (1, 6, 16, 16, 16, 16), (256, 2048, 128, 128, 128, 128)
+    while len(shapes) < count:
+        shape = tuple(map(round, np.exp(random.uniform(np.log(lowest), np.log(highest)))))
+        if shape[0] * shape[1] * shape[3] <= 400_000:
+            shapes.append(shape)
+    return sorted(shapes, key=lambda shape: shape[0] * shape[1])
 
 
 def both_steps(
@@ -56,28 +43,41 @@ def both_steps(
     return steps
 
 
-def compare_training(snail: ModuleType) -> None:
-    rate, leads = matrix_product_rate(), []
-    titles = "TC, ms", "lead", "of the product rate", "memory", "attention, ms", "lead"
-    print_row(["batch, length, channels", "filters", *titles], header=True)
-    for batch, length, channels, filters in SHAPES:
-        x, block = torch.randn(batch, length, channels), snail.TCBlock(channels, length, filters)
-        steps = both_steps(block, TCBlock, x)
-        tc = side_by_side(steps, 0.05)
-        ours, theirs = map(peak_bytes, steps.values())
-        share = 6 * batch * length * sum(w.numel() for w in block.parameters()) / tc["ours"] / rate
-        attention = side_by_side(
-            both_steps(snail.AttentionBlock(channels, filters, filters), AttentionBlock, x), 0.05
-        )
-        leads.append([times["theirs"] / times["ours"] for times in (tc, attention)])
-        memory = f"{ours / theirs:.2f}" if theirs > 2e7 else "-"  # pages blur smaller figures
-        cells = [f"{tc['ours'] * 1e3:.2f}", f"{leads[-1][0]:.1f}x", f"{share:.0%}", memory]
-        cells += [f"{attention['ours'] * 1e3:.2f}", f"{leads[-1][1]:.1f}x"]
-        print_row([f"{batch}, {length}, {channels}", filters, *cells])
+def compare_training(snail: ModuleType, shapes: list[tuple[int, ...]]) -> None:
+    rate, leads, shares = product_rate(), [], []
+    print(f"A large matrix product: {2 * rate / 1e9:.0f} GFLOP/s\n")
+    measures = "lead", "of the product rate"
+    titles = "filters", "TC, ms", *measures, "keys, values", "attention, ms", *measures
+    print_row(["batch, length, channels", *titles], header=True)
+    for batch, length, channels, filters, keys, values in shapes:
+        x, cells = torch.randn(batch, length, channels), []
+        tc = snail.TCBlock(channels, length, filters)
+        attention = snail.AttentionBlock(channels, keys, values)
+        for block, kind, sizes, mixing in (
+            (tc, TCBlock, filters, 0),
+            (attention, AttentionBlock, f"{keys}, {values}", (keys + values) * (length + 1) / 2),
+        ):
+            times = side_by_side(both_steps(block, kind, x), 0.04)
+            products = 3 * batch * length * (sum(w.numel() for w in block.parameters()) + mixing)
+            leads.append(times["theirs"] / times["ours"])
+            shares.append(products / times["ours"] / rate)
+            cells += [sizes, f"{times['ours'] * 1e3:.2f}", f"{leads[-1]:.1f}x", f"{shares[-1]:.0%}"]
+        print_row([f"{batch}, {length}, {channels}", *cells])
     print()
-    for name, column in zip(("TCBlock", "AttentionBlock"), zip(*leads, strict=True), strict=True):
+    for name, column in (("TCBlock", leads[0::2]), ("AttentionBlock", leads[1::2])):
         print_target(f"{name}, geometric mean", statistics.geometric_mean(column), least=2)
         print_target(f"{name}, least lead", min(column), least=1)
+
+
+def compare_memory(snail: ModuleType) -> None:
+    x, shares = torch.randn(32, 101, 64), []
+    for filters in (16, 128):
+        steps = both_steps(snail.TCBlock(64, 101, filters), TCBlock, x).values()
+        for step in steps:
+            step()
+        ours, theirs = map(peak_bytes, steps)
+        shares.append(f"{ours / theirs:.2f} with {filters} filters")
+    print("A TCBlock's peak memory on (32, 101, 64), over the published one's:", ", ".join(shares))
 
 
 def show_attention_memory() -> None:
@@ -115,16 +115,21 @@ def compare_steps(snail: ModuleType, filters: int) -> None:
     )
 
 
-def main(reference: Path) -> None:
+def main(reference: Path, seed: int = 1, shapes: int = 12, only_speed: bool = False) -> None:
     """Args:
     reference: a folder whose published_code.py loads the authors' code.
+    seed, shapes: which shapes are drawn, and how many. The kernels were tuned on seed 0.
+    only_speed: leave out memory and streams.
     """
     print_machine()
-    compare_training(published(reference).snail)
-    show_attention_memory()
-    for filters in (16, 32, 128):
-        compare_steps(published(reference).snail, filters)
+    snail = published(reference).snail
+    compare_training(snail, [(48, 26, 90, 32, 96, 48), *draw_shapes(seed, shapes)])
+    if not only_speed:
+        compare_memory(snail)
+        show_attention_memory()
+        for filters in (16, 32, 128):
+            compare_steps(snail, filters)
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    run_benchmark(lambda: tyro.cli(main))

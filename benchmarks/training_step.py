@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 import tyro
-from common import print_machine, print_row, print_target, published, side_by_side
+from common import print_machine, print_row, print_target, published, run_benchmark, side_by_side
 from torch import Tensor, nn
 
 from spirula import Classifier, LanguageModel
@@ -140,4 +140,4 @@ def main(reference: Path) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    run_benchmark(lambda: tyro.cli(main))
