@@ -40,7 +40,10 @@ def test_two_processes_give_the_result_of_one():
     script = [str(Path(__file__).with_name("fits.py")), "two"]
     # A Mac's own name often does not resolve.
     env = {**os.environ, **({"GLOO_SOCKET_IFNAME": "lo0"} if sys.platform == "darwin" else {})}
-    subprocess.run([*launch, "--local-addr=127.0.0.1", *script], env=env, check=True, timeout=240)
+    command = [*launch, "--local-addr=127.0.0.1", *script]
+    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
+    assert run.returncode == 0, run.stderr
+    assert "Warning" not in run.stderr
     assert len(history("two/fewshot")) == 3  # each process draws its own episodes
     for name in FITS.keys() - {"fewshot"}:
         assert history(f"two/{name}") == [

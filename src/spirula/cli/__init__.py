@@ -1,5 +1,7 @@
 """The `spirula` command."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -17,6 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Bad input gets a message, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # labels and sampled text may be in any script
         sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments is None:  # the process is the command's own
+        _collect_less()
     command = None
     try:
         command = tyro.cli(
@@ -46,6 +50,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"spirula: {message}", file=sys.stderr)
         return 1
     return 0
+
+
+def _collect_less() -> None:
+    """Torch's modules hold many objects that never die. Searching them would take a second."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    atexit.register(gc.freeze)
 
 
 def _explain(error: Exception) -> str | None:

@@ -98,6 +98,8 @@ class _NextLoss(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        # DDP prints a warning if it seeks unused weights and finds none, so this one is never used.
+        self.unused = nn.Parameter(next(model.parameters()).new_zeros(1))
 
     def forward(self, losses: Iterator[Tensor]) -> Tensor | None:
         return next(losses, None)

@@ -1,6 +1,7 @@
 """The training loop: schedule, validation, the best weights, checkpoints and progress."""
 
 import dataclasses
+import itertools
 import json
 import math
 import time
@@ -106,89 +107,113 @@ def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
 
     Call it within `fitting`.
     """
-    device, model, is_first = choose_device(options.device), task.model, processes.index() == 0
-    model.to(device).train()
-    optimizer, progress = task.optimizer(), Progress(_recipe(task, options))
-    rates = [group["lr"] for group in optimizer.param_groups]
-    if options.resume and has_checkpoint(options.out):
-        defaults = _as_json({field.name: field.default for field in dataclasses.fields(options)})
-        progress = read_checkpoint(options.out, model, optimizer, progress.recipe, defaults)
-    shared = processes.sharing_gradients(model)
-    if is_first:
-        remove_unfinished(options.out)
-        write_checkpoint(options.out, model, optimizer, progress)
+    run = _Run(task, options, keep)
+    with Report(options, run.progress.recipe) as report, seeded(options.seed):
+        run.finish(report)
+    processes.agree(None)  # the others wait for the first process to finish saving
 
-    def fraction() -> float:
-        if options.minutes is None:
-            return progress.step / (options.steps or task.default_steps)
-        return progress.seconds / (60 * options.minutes)
 
-    def check_finite(value: float) -> None:
-        if not math.isfinite(value):
-            kept = f" The best weights so far are in {options.out}." if progress.history else ""
-            raise SpirulaError(
-                f"The loss became {value} at step {progress.step}.{kept} Start again in another "
-                "folder, with a lower learning rate."
+class _Run:
+    """A task on its device, at the start or where its checkpoint left it."""
+
+    def __init__(self, task: Task, options: Training, keep: Saver) -> None:
+        self.task, self.options, self.keep = task, options, keep
+        self.device = choose_device(options.device)
+        self.model = task.model.to(self.device).train()
+        self.weights, self.optimizer = list(self.model.parameters()), task.optimizer()
+        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.progress = Progress(_recipe(task, options))
+        if options.resume and has_checkpoint(options.out):
+            defaults = {field.name: field.default for field in dataclasses.fields(options)}
+            self.progress = read_checkpoint(
+                options.out, self.model, self.optimizer, self.progress.recipe, _as_json(defaults)
             )
+        self.shared = processes.sharing_gradients(self.model)
+        if processes.index() == 0:
+            remove_unfinished(options.out)
+            write_checkpoint(options.out, self.model, self.optimizer, self.progress)
 
-    def update(loss: Tensor) -> Tensor:
-        if device.type == "cpu":  # elsewhere this would stall the host, so it waits
-            check_finite(loss.item())
-        optimizer.zero_grad()
+    def fraction(self) -> float:
+        """The share of the run that is done."""
+        if self.options.minutes is None:
+            return self.progress.step / (self.options.steps or self.task.default_steps)
+        return self.progress.seconds / (60 * self.options.minutes)
+
+    def finish(self, report: Report) -> None:
+        task, progress, losses = self.task, self.progress, list[Tensor]()
+        randomness, clock = _randomness(self.options.seed, progress.step), time.monotonic()
+        # Seeding every kind of device takes time, so a run on the CPU seeds only that.
+        is_cpu = self.device.type == "cpu"
+        seed_torch = torch.default_generator.manual_seed if is_cpu else torch.manual_seed
+        while (done := self.fraction()) < 1:
+            share = task.schedule(done)
+            for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+                group["lr"] = rate * share
+            random, torch_seed = next(randomness)
+            seed_torch(torch_seed)
+            losses += map(self.update, self.shared(task.losses(Step(progress.step, done, random))))
+            if progress.step:  # the first step may compile kernels
+                progress.seconds += time.monotonic() - clock
+            if self.options.minutes:  # all processes must stop at the same step
+                progress.seconds = processes.agree(progress.seconds)
+            progress.step, clock = progress.step + 1, time.monotonic()
+            if int(self.fraction() * task.validations) > int(done * task.validations):
+                self.review(torch.stack(losses).mean().item(), report)
+                losses.clear()
+            report.advance(self.fraction())
+
+    def update(self, loss: Tensor) -> Tensor:
+        if loss.is_cpu:  # elsewhere this would stall the host, so it waits for the review
+            self.check_finite(loss.item())
+        for weight in self.weights:
+            weight.grad = None
         loss.backward()
         try:
-            optimizer.step()
+            self.optimizer.step()
         except RuntimeError:  # SOAP cannot decompose a gradient that is not finite
-            check_finite(sum(w.grad.sum().item() for w in model.parameters() if w.grad is not None))
+            self.check_finite(sum(w.grad.sum().item() for w in self.weights if w.grad is not None))
             raise
         return loss.detach()
 
-    def review(loss: float) -> None:
-        is_sound = all(weight.isfinite().all() for weight in model.parameters())
-        check_finite(loss if is_sound else math.nan)
-        model.eval()
-        with torch.no_grad():
-            figures = task.validate()
-        model.train()
-        check_finite(score := task.metric.cost(figures))
+    @torch.no_grad()
+    def review(self, loss: float, report: Report) -> None:
+        """Validate, keep the weights if they are the best so far, and write a checkpoint."""
+        progress, metric = self.progress, self.task.metric
+        is_sound = torch.stack([weight.sum() for weight in self.weights]).isfinite().all()
+        self.check_finite(loss if is_sound else math.nan)
+        self.model.eval()
+        figures = self.task.validate()
+        self.model.train()
+        self.check_finite(cost := metric.cost(figures))
+        is_best, progress.best = cost <= progress.best, min(cost, progress.best)
         row = {"step": progress.step, "seconds": round(progress.seconds, 2), "loss": loss}
-        metric = {task.metric.name: figures[task.metric.name]} if figures else {}  # it comes first
-        is_best, progress.best = score <= progress.best, min(score, progress.best)
-        progress.history.append({**row, **metric, **figures})
-        if is_first:
+        first = {metric.name: figures[metric.name]} if figures else {}  # `inspect` plots it
+        progress.history.append({**row, **first, **figures})
+        if processes.index() == 0:
             if is_best:
-                keep(model, options.out)
-            report.record(progress.history, fraction())
-            write_checkpoint(options.out, model, optimizer, progress)
+                self.keep(self.model, self.options.out)
+            report.record(progress.history, self.fraction())
+            write_checkpoint(self.options.out, self.model, self.optimizer, progress)
 
-    losses: list[Tensor] = []
-    with Report(options, progress.recipe) as report, seeded(options.seed):
-        clock = time.monotonic()
-        while (done := fraction()) < 1:
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * task.schedule(done)
-            step = _begin_step(options.seed, progress.step, done, device)
-            losses += map(update, shared(task.losses(step)))
-            if progress.step:  # the first step may compile kernels
-                progress.seconds += time.monotonic() - clock
-            if options.minutes:  # all must agree on when to stop
-                progress.seconds = processes.agree(progress.seconds)
-            progress.step, clock = progress.step + 1, time.monotonic()
-            if int(fraction() * task.validations) > int(done * task.validations):
-                review(torch.stack(losses).mean().item())
-                losses.clear()
-            report.advance(fraction())
-    processes.agree(None)  # the others wait for the first to finish saving
+    def check_finite(self, value: float) -> None:
+        if not math.isfinite(value):
+            kept = f" The best weights so far are in {self.options.out}."
+            raise SpirulaError(
+                f"The loss became {value} at step {self.progress.step}."
+                f"{kept if self.progress.history else ''} Start again in another folder, with a "
+                "lower learning rate."
+            )
 
 
-def _begin_step(seed: int, number: int, done: float, device: torch.device) -> Step:
-    """A step's randomness comes from its number. Torch's differs by process, for dropout."""
-    random = np.random.default_rng([seed, number])
-    drawn = int(random.integers(2**62)) + processes.index()
-    torch.default_generator.manual_seed(drawn)
-    if device.type != "cpu":
-        torch.manual_seed(drawn)  # this visits every kind of device, which takes time
-    return Step(number, done, random)
+def _randomness(seed: int, first: int) -> Iterator[tuple[np.random.Generator, int]]:
+    """For each step from `first` on, a generator seeded by its number, and a seed for torch.
+
+    Torch's seed differs by process, for dropout. They are made in batches, because the code that
+    makes them is several times slower once a training step has pushed it out of the cache.
+    """
+    for start in itertools.count(first, 64):
+        batch = [np.random.default_rng([seed, number]) for number in range(start, start + 64)]
+        yield from [(random, int(random.integers(2**62)) + processes.index()) for random in batch]
 
 
 def _recipe(task: Task, options: Training) -> dict[str, Any]:
