@@ -123,9 +123,9 @@ def test_a_pipe_reaches_the_disk_while_it_is_silent(monkeypatch):
 
     def blocks():
         yield ROWS
-        deadline = time.monotonic() + 30
+        patience = iter(range(1, 500))
         while Path("log.csv").stat().st_size not in synced:
-            assert time.monotonic() < deadline
+            assert next(patience, None)
             time.sleep(0.02)
 
     assert write("log.csv", blocks(), source=PIPE) == 10

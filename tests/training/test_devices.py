@@ -89,9 +89,12 @@ def run_out_of_gpu_memory(*_):
     [(run_out_of_gpu_memory, "The GPU"), (lambda *_: torch.empty(2**58), "This machine")],
 )
 def test_running_out_of_memory_gets_a_message(fault, place, monkeypatch, capsys):
+    losses = TextTask.losses
     monkeypatch.setattr(TextTask, "losses", fault)
     assert main(arguments("text", "model")) == 1
     assert capsys.readouterr().err.startswith(f"spirula: {place} ran out of memory.")
+    monkeypatch.setattr(TextTask, "losses", losses)
+    assert main(arguments("text", "model", "--batch-size", "2", "--steps", "1")) == 0
 
 
 @pytest.mark.parametrize("stack", ["tc(100000000)", "tc(999999999)tc(999999999)", "mlp(3000000)"])

@@ -108,8 +108,13 @@ def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
     Call it within `fitting`.
     """
     run = _Run(task, options, keep)
-    with Report(options, run.progress.recipe) as report, seeded(options.seed):
-        run.finish(report)
+    try:
+        with Report(options, run.progress.recipe) as report, seeded(options.seed):
+            run.finish(report)
+    except Exception:
+        if not run.progress.history:  # nothing was learned, so leave the folder free for a new try
+            (options.out / CHECKPOINT).unlink(missing_ok=True)
+        raise
     processes.agree(None)  # the others wait for the first process to finish saving
 
 
@@ -200,8 +205,7 @@ class _Run:
             kept = f" The best weights so far are in {self.options.out}."
             raise SpirulaError(
                 f"The loss became {value} at step {self.progress.step}."
-                f"{kept if self.progress.history else ''} Start again in another folder, with a "
-                "lower learning rate."
+                f"{kept if self.progress.history else ''} Start again with a lower learning rate."
             )
 
 
