@@ -31,7 +31,7 @@ from spirula.models.spaces import ObservationKind, Spaces
 from spirula.tasks.policy.agent import Actor, fit_together
 from spirula.tasks.policy.options import FitPolicy
 from spirula.tasks.policy.rollouts import Rollout, advantages, hint_size, roll_out
-from spirula.tasks.stacks import check_step_size
+from spirula.tasks.stacks import build_snail, check_step_size
 from spirula.training import processes
 from spirula.training.checkpoint import CHECKPOINT
 from spirula.training.devices import device_of
@@ -222,7 +222,8 @@ def _build(
             "window": options.window,
             "state_size": options.state_size,
         }
-        network = SNAIL(inputs, outputs, environment.horizon + 1, stack, **kinds)
+        steps = environment.horizon + 1
+        network = build_snail(options.device, steps, inputs, outputs, steps, stack, **kinds)
         for layer in network.modules():
             if isinstance(layer, RTF):
                 layer.start_with_long_memory()
