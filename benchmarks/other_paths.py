@@ -34,6 +34,7 @@ from spirula.tasks.plain_fft import PlainFFT
 Call = Callable[[], object]
 Case = tuple[str, Call, str, Call]
 SMALL, LARGE = (3, 300, 20), (12, 3000, 96)
+TABLE_TARGETS = ("read CSV, 500000 rows", "read sequences, 5000")
 
 
 class Through(nn.Module):
@@ -115,12 +116,13 @@ def stream_cases(order: int, steps: int) -> Iterator[Case]:
 def file_cases(folder: Path, rows: int) -> Iterator[Case]:
     values = np.random.default_rng(0).normal(size=(rows, 3)).astype(np.float32) / 8
     csv, npz, wav, tsv = (folder / f"{rows}.{kind}" for kind in ("csv", "npz", "wav", "tsv"))
-    write = partial(write_blocks, csv, ["t", "u", "y"], [values], overwrite=True)
+    timed = np.column_stack([np.arange(rows, dtype=np.float32) / 1024, values[:, 1:]])
+    write = partial(write_blocks, csv, ["t", "u", "y"], [timed], overwrite=True)
     yield (
         f"write CSV, {rows} rows",
         write,
         "savetxt",
-        partial(np.savetxt, folder / "plain.csv", values, "%.9g", ","),
+        partial(np.savetxt, folder / "plain.csv", timed, "%.9g", ","),
     )
     plain = partial(np.loadtxt, csv, delimiter=",", skiprows=1, usecols=(1, 2))
     yield f"read CSV, {rows} rows", partial(read_record, csv, ["u", "y"]), "loadtxt", plain
@@ -138,7 +140,8 @@ def file_cases(folder: Path, rows: int) -> Iterator[Case]:
         "soundfile",
         partial(soundfile.read, wav),
     )
-    np.savetxt(tsv, values.reshape(-1, 300), "%.7g", "\t")
+    sequences = values.reshape(-1, 300)
+    np.savetxt(tsv, np.column_stack([np.arange(len(sequences)) % 4, sequences]), "%.7g", "\t")
     yield (
         f"read sequences, {rows // 100}",
         lambda: list(read_examples(tsv)),
@@ -199,7 +202,7 @@ def main(words: list[str]) -> None:
     """Only the paths whose names have one of `words`, if any are given."""
     print_machine()
     print_row(["path", "Spirula, ms", "alternative", "its ms", "lead"], header=True)
-    leads, added = [], []
+    leads, added, tables = [], [], {}
     with tempfile.TemporaryDirectory() as folder:
         for name, ours, other, theirs in cases(Path(folder)):
             if words and not any(word in name for word in words):
@@ -210,9 +213,13 @@ def main(words: list[str]) -> None:
             ).values()
             print_row([name, f"{a * 1e3:,.3f}", other, f"{b * 1e3:,.3f}", f"{b / a:.1f}x"])
             leads += [] if "start-up" in name else [b / a]
+            if name in TABLE_TARGETS:
+                tables[name] = b / a
             added += [a - b] if "first layer" in name else []
     print_target("\nLeast lead", min(leads, default=np.nan), least=1)
     print_target("Seconds that a first layer call adds", max(added, default=np.nan), most=1)
+    for name, lead in tables.items():
+        print_target(f"Lead of {name}", lead, least=1.5)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
+import struct
+
+import h5py
 import numpy as np
 import pytest
 from scipy.io import savemat
 
 from spirula.data import records
 from spirula.data.records import read_blocks, read_record
+from spirula.data.records.pairs import Pair
 from spirula.errors import SpirulaError
 
 SERIES = np.random.default_rng(0).normal(size=(10, 3))
@@ -44,7 +48,7 @@ def test_integers_become_floats(save):
         (np.float64(4), "single number"),
         (np.ones(0), "is empty"),
         (np.ones((3, 3)), "time axis is unclear"),
-        (np.ones((3, 2, 2)), "time axis is unclear"),
+        (np.ones((3, 2, 2)), "3 runs of"),
         (np.array([1, 2, np.nan]), "nan in 'y' at data row 2"),
     ],
 )
@@ -78,10 +82,67 @@ def test_the_size_limit_counts_only_chosen_arrays(save, monkeypatch):
         next(read_blocks(path, ["large"]))
 
 
-def test_matlab_7_3_says_how_to_save_again(tmp_path):
+def test_matlab_7_3(tmp_path):
     path = tmp_path / "new.mat"
-    path.write_bytes(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM" + bytes(400))
-    with pytest.raises(SpirulaError, match="'-v7'"):
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file.create_group("rig").attrs["MATLAB_class"] = np.bytes_("struct")
+        for name, values in [("u", SERIES[:, :1]), ("rig/y", SERIES[:, 1:])]:
+            file.create_dataset(name, data=values.T).attrs["MATLAB_class"] = np.bytes_("double")
+    with path.open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+    np.testing.assert_array_equal(read_record(path, ["u", "rig.y"]), SERIES)
+
+
+def test_a_struct_has_fields(tmp_path):
+    savemat(path := tmp_path / "a.mat", {"rig": {"u": SERIES[:, 0], "out": {"y": SERIES[:, 1:]}}})
+    np.testing.assert_array_equal(read_record(path, ["rig.u", "Rig.out.y_1"]), SERIES[:, ::2])
+    with pytest.raises(SpirulaError, match=r"no column 'u'; it has 'rig\.u', 'rig\.out\.y'"):
+        read_record(path, ["u"])
+
+
+@pytest.mark.parametrize("kind", [b"datetime", b"string", b"table"])
+def test_an_object_beside_the_arrays_does_no_harm(tmp_path, kind):
+    def element(code, content):
+        return struct.pack("<II", code, len(content)) + content + bytes(-len(content) % 8)
+
+    def matrix(matlab_class, *parts):
+        return element(14, element(6, struct.pack("<II", matlab_class, 0)) + b"".join(parts))
+
+    handle = matrix(13, element(5, struct.pack("<ii", 1, 1)), element(1, b""), element(6, bytes(4)))
+    opaque = matrix(17, *(element(1, word) for word in (b"recorded", b"MCOS", kind)), handle)
+    savemat(path := tmp_path / "a.mat", {"u": SERIES})
+    path.write_bytes(path.read_bytes()[:128] + opaque + path.read_bytes()[128:])
+    for name in ("u", "U"):
+        np.testing.assert_array_equal(read_record(path, [name]), SERIES)
+
+
+def test_one_channel_has_a_name(save):
+    path = save(data=SERIES, wide=SERIES.T, data_2=-SERIES[:, 2])
+    expected = SERIES * [1, 1, -1]
+    np.testing.assert_array_equal(read_record(path, ["data_0", "wide_1", "data_2"]), expected)
+    with pytest.raises(SpirulaError, match="channels data_0 to data_2"):
+        read_record(path, ["data_3"])
+    with pytest.raises(SpirulaError, match="'data_1' is both"):
+        Pair(path, ["data"], ["data_1"], slice(None)).read()
+
+
+@pytest.mark.parametrize("shape", [(8, 50), (20, 30, 1), (4, 30, 2)])
+def test_runs_are_not_fitted_as_channels(save, shape):
+    u, y = np.random.default_rng(0).normal(size=(2, *shape))
+    with pytest.raises(SpirulaError, match="Several runs"):
+        Pair(save(u=u, y=y), ["u"], ["y"], slice(None)).read()
+
+
+def test_what_cannot_be_runs_is_channels(save):
+    path = save(u=SERIES.T, y=SERIES[:, 0], one_run=SERIES[None])
+    x, y = Pair(path, ["u", "one_run"], ["y"], slice(None)).read()
+    assert (x.shape, y.shape) == ((10, 6), (10, 1))
+
+
+def test_a_time_vector_is_followed(save):
+    path = save(t=np.arange(10) % 6, u=SERIES)
+    assert len(read_record(path, ["u"], slice(6))) == 6
+    with pytest.raises(SpirulaError, match="restarts at data row 6"):
         read_record(path, ["u"])
 
 

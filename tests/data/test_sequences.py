@@ -3,6 +3,7 @@
 import zipfile
 
 import numpy as np
+import polars as pl
 import pytest
 import soundfile
 from hypothesis import given
@@ -37,6 +38,17 @@ def read(path, content=None, **options):
         "A title\nt1,t2,t3, Class \n0.5,-1.25,3.0,a\n2.5,0.125,,b\n1.5,2.5,3.5,a\n",
         "Kind;Date;t1;t2;t3\na;1.2.24;0,5;-1,25;3\nb;2.2.24;2,5;0,125;\na;3.2.24;1,5;2,5;3,5\n",
         ",label,0,1,2\n0,a,0.5,-1.25,3.0\n1,b,2.5,0.125,\n2,a,1.5,2.5,3.5\n",
+        "label\t400\t402\t404\n" + CLEAN,
+        CLEAN + "Mean\t1\t1\t1\nMax\t2\t2\t3\n",
+        CLEAN + "\nTotal\t1\t1\t1\nAverage\t2\t2\t3\n",
+        CLEAN.replace("\nb", "\n#b\t9\t9\t9\nb"),
+        CLEAN.replace("-", "\N{MINUS SIGN}"),
+        "Sampling rate\t100\nlabel\tt1\tt2\tt3\n" + CLEAN,
+        *(
+            f"{name},label,t1,t2,t3\n7,a,0.5,-1.25,3.0\n8,b,2.5,0.125,\n9,a,1.5,2.5,3.5\n"
+            for name in ("sample_id", "subject", "Unnamed: 0", "Patient No.", "age")
+        ),
+        "id,Jan,Feb,Mar,class,notes\n7,0.5,-1.25,3.0,a,x\n8,2.5,0.125,,b,x\n9,1.5,2.5,3.5,a,x\n",
     ],
 )
 def test_tables(content, tmp_path):
@@ -87,20 +99,20 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text, kind):
     ("name", "content", "message"),
     [
         ("a.tsv", "", "a.tsv is empty"),
-        ("a.tsv", "1\t2.5\t3\n\n2\t4\n", "Line 3 of .*a.tsv is ragged"),
-        ("a.tsv", "1\t2.5\t3\n2\t4\t5\t6\n", "Line 2 of .*a.tsv is ragged"),
+        ("a.tsv", "1\t2.5\t3\n\n2\t4\n", "Line 3 of .*a.tsv .* is ragged"),
+        ("a.tsv", "1\t2.5\t3\n2\t4\t5\t6\n", "Line 2 of .*a.tsv .* is ragged"),
         ("a.tsv", "1\t2.5\t3\n2\tx\t5\n", "Line 2 .* 'x'"),
         ("a.tsv", "1\t2.5\t3\t1\n2\t4\t\t5\n", "Line 2 .* step 1"),
         ("a.tsv", "1\t2,500\t3\n", "ambiguous"),
-        ("a.csv", "a,1.5,2\nb,2,2\nTotal,3.5,4\n", "Line 3 .* totals"),
-        ("a.csv", "a,1.5,2\nb\0,2,2\n", "not UTF-8"),
+        ("a.csv", "a,#N/A,#N/A,#N/A,1\nb,2,2,1,1\nb,1,3,1,1\n", "Line 1 .* gap .* step 0"),
+        ("a.csv", "a,1.5,2\nb\0,2,2\n", "not text"),
         ("a.csv", "t1,t2,t3\n1.5,2,3\n", "no label"),
         ("a.ts", "", "a.ts is empty"),
         ("a.ts", TS, "a.ts is empty"),
         ("a.ts", TS + "1,2:3:a", "Line 5 .* is ragged"),
         ("a.ts", TS + "1,2:c", "Line 5 .* 'c'"),
         ("a.ts", "@equalLength true\n" + TS + "1,2:a\n1:b", "Line 7 .* is ragged"),
-        ("a.ts", "@timeStamps true\n" + TS, "time stamps"),
+        ("a.ts", "@timeStamps true\n" + TS + "(0,1),(1,2),(5,3):a", "steps from 1 to 4"),
         ("a.npz", "", "a.npz is empty"),
         ("a.doc", "", "not a .ts"),
     ],
@@ -108,6 +120,65 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text, kind):
 def test_faults_are_named(name, content, message, tmp_path):
     with pytest.raises(SpirulaError, match=message):
         read(tmp_path / name, content)
+
+
+def test_a_header_of_wavelengths_is_no_class(tmp_path):
+    rows = [f"{'ab'[n % 2]},{n}.5,0.25,{n % 3}\n" for n in range(12)]
+    found = read(tmp_path / "a.csv", "Species,400,402,404\n" + "".join(rows))
+    assert [label for label, _ in found] == list("ab" * 6)
+
+
+def test_classes_may_have_the_names_of_footers(tmp_path):
+    labels = ["target", "min", "min", "target", "max", "max"]
+    found = read(tmp_path / "a.csv", "".join(f"{label},0.5,1.5\n" for label in labels))
+    assert [label for label, _ in found] == labels
+
+
+@pytest.mark.parametrize(
+    ("labels", "encoding"),
+    [(["Bär", "Bör"], "latin-1"), (["кот", "Bär"], "utf-16")],
+)
+@pytest.mark.parametrize(("name", "row"), [("a.csv", "{},0.5,1.5\n"), ("a.ts", "0.5,1.5:{}\n")])
+def test_labels_in_other_encodings(tmp_path, labels, encoding, name, row):
+    text = "@data\n" * (name == "a.ts") + "".join(map(row.format, labels * 20))
+    (tmp_path / name).write_text(text, encoding)
+    assert [label for label, _ in read(tmp_path / name)] == labels * 20
+
+
+def test_labels_in_any_code_page_stay_apart(tmp_path):
+    for labels, encoding in [(["кот", "пес"], "cp1251"), (["猫", "犬"], "cp932")]:
+        (tmp_path / "a.csv").write_text("".join(f"{x},0.5,1\n" for x in labels), encoding)
+        assert len({label for label, _ in read(tmp_path / "a.csv")}) == 2
+    np.savez(tmp_path / "a.npz", x=np.ones((2, 3)), y=[b"B\xe4r", b"B\xf6r"])
+    assert len({label for label, _ in read(tmp_path / "a.npz")}) == 2
+
+
+def test_ts_gaps_and_stamps(tmp_path):
+    assert read(tmp_path / "a.ts", TS + "?,1,?,NaN,4,?:a") == [("a", [1, 1, 2, 3, 4])]
+    for stamps in (["0", "1"], ["2024-02-01 10:00:00", "2024-02-01 10:01:00"]):
+        content = "@timeStamps true\n" + TS + "({},0.5),({},2):b".format(*stamps)
+        assert read(tmp_path / "a.ts", content) == [("b", [0.5, 2])]
+
+
+def test_parquet(tmp_path):
+    steps = {f"t{n}": [[*values, None][n] for _, values in ROWS] for n in range(3)}
+    pl.DataFrame({"id": [7, 8, 9], **steps, "label": list("aba")}).write_parquet(
+        tmp_path / "a.parquet"
+    )
+    assert read(tmp_path / "a.parquet") == ROWS
+
+
+def test_more_channels_than_steps_need_a_word(tmp_path):
+    x = np.arange(60.0).reshape(2, 3, 10)
+    np.savez(path := tmp_path / "a.npz", x=x, y=[0, 1])
+    with pytest.raises(SpirulaError, match=r"--channels-first .* --channels-last"):
+        next(read_examples(path))
+    for options, expected in [
+        ({"channels_first": True}, x[0].T),
+        ({"channels_first": False}, x[0]),
+        ({"channels": 3}, x[0].T),
+    ]:
+        np.testing.assert_array_equal(next(read_examples(path, **options)).parts[0], expected)
 
 
 def test_numeric_labels_have_one_spelling(tmp_path):

@@ -36,6 +36,11 @@ def test_a_record_under_a_title(tmp_path):
     np.testing.assert_allclose(record, [[1e-9, 1234.5], [-2, 1 / 3]], rtol=1e-15)
 
 
+def test_a_sheet_of_notes_is_passed_over(tmp_path):
+    path = sheet(tmp_path / "a.xlsx", [["Exported on Monday"]], [[], [None, "u"], [None, 1.5]])
+    assert read_record(path, ["u"]).tolist() == [[1.5]]
+
+
 def test_sequences_of_unequal_lengths(tmp_path):
     path = sheet(tmp_path / "a.xlsx", [["a", 0.5, 1.5], ["b", 1, 2.5, 3], ["a", 4.5]])
     found = [(e.label, e.parts[0].ravel().tolist()) for e in read_examples(path)]

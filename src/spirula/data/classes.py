@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from spirula.data.images import SUFFIXES, check_shape, is_grey, prepare_image
 from spirula.data.npz import open_npz
+from spirula.data.text_files import read_lines
 from spirula.data.tree import File, Parts, name_folders, open_tree, split_path
 from spirula.errors import SpirulaError, check_count
-from spirula.files import system_errors
 
 MAX_BYTES = 2**32  # of the examples in memory
 TURNS = {"rot000": 0, "rot090": 1, "rot180": 2, "rot270": 3}
@@ -133,15 +133,13 @@ def _choose(
 
 
 def _read_split(split: Path, path: Path, names: Mapping[str, str], turns: bool) -> list[_Choice]:
-    with system_errors("read", split):
-        lines = split.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     endings: dict[Parts, list[str]] = defaultdict(list)
     for source in names:
         parts = split_path(source)
         for start in range(len(parts)):
             endings[parts[start:]].append(source)
     chosen: dict[tuple[str, int], _Choice] = {}  # a class that is listed twice counts once
-    for number, line in enumerate(map(str.strip, lines), 1):
+    for number, line in enumerate(map(str.strip, read_lines(split)), 1):
         if not line:
             continue
         parts = split_path(line)

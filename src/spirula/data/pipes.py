@@ -1,90 +1,144 @@
-"""Rows of text, or raw samples, on a pipe. Whatever has arrived is answered at once."""
+"""Rows of text, or raw samples, on a pipe. Whatever has arrived is answered at once.
 
-import math
+A pipe cannot be read again, so every good row is yielded before a bad one raises.
+"""
+
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Literal, cast
 
 import numpy as np
 
-from spirula.data.header import NUMBER, find_header
-from spirula.data.selection import Block, check_finite
+from spirula.data.report import counted, listed, report
+from spirula.data.selection import Block, check_finite, loose
+from spirula.data.tables import TextTable, first_refusal
+from spirula.data.tables.cells import Kind
+from spirula.data.tables.layout import Layout
+from spirula.data.tables.names import lists_channels
+from spirula.data.tables.text import HEAD_LINES, head_layout
+from spirula.data.text_files import decode, split_lines, whole_lines
 from spirula.errors import SpirulaError
+from spirula.files import PIPE
 
 Raw = Literal["f32le", "s16le"]
 
 _FORMATS = {"f32le": ("<f4", 1), "s16le": ("<i2", 32768)}  # type and full scale
 _READ_BYTES, _LONGEST_LINE = 1 << 16, 1 << 20
-_NAME = Path("the pipe")
+_MOST_SETTINGS = 50  # lines that start with words, after which they are taken for data
+_NAME = Path("The pipe")
+
+
+def read_pipe(
+    path: Path,
+    channels: int,
+    raw: Raw | None,
+    names: Sequence[str] = (),
+    needs_header: bool = False,
+) -> Iterator[Block]:
+    """Read a named pipe, or standard input for "-", as `read_raw` or else `read_lines` does."""
+    with nullcontext(standard("stdin")) if path == PIPE else path.open("rb") as pipe:
+        if raw:
+            yield from read_raw(pipe, channels, raw)
+        else:
+            yield from read_lines(pipe, channels, names, needs_header)
 
 
 def read_raw(pipe: BufferedIOBase, channels: int, raw: Raw) -> Iterator[Block]:
+    """Yield (time, channels) blocks of interleaved samples, with full scale at 1."""
     (dtype, scale), waiting, count = _FORMATS[raw], b"", 0
     frame = np.dtype(dtype).itemsize * channels
-    while arrived := pipe.read1(_READ_BYTES):
+    for arrived in _arriving(pipe):
         waiting += arrived
         whole = len(waiting) - len(waiting) % frame
         block = np.frombuffer(waiting[:whole], dtype).astype(np.float64).reshape(-1, channels)
+        yield finite_start(block) / scale
         check_finite(_NAME, "the samples", block, count)
         waiting, count = waiting[whole:], count + len(block)
-        yield block / scale
     if waiting:
         raise SpirulaError(
             f"The pipe ended inside sample {count}, after {len(waiting)} of {frame} bytes."
         )
+    report(("the pipe", f"{counted(count, 'sample')} of {counted(channels, 'channel')}"))
 
 
 def read_lines(
     pipe: BufferedIOBase, channels: int, names: Sequence[str], needs_header: bool
 ) -> Iterator[Block]:
-    """Each line has one number for each channel, unless a first line names more columns."""
-    chosen, width, count, is_first, has_gap = list(range(channels)), channels, 0, True, False
-    for lines in _arriving_lines(pipe):
-        rows: list[list[float]] = []
-        for line in lines:
-            if not line.strip():
-                has_gap = width == 1 and not is_first  # as in a file, if a number follows
-                continue
-            cells = _cells(line)
-            if is_first and names and (needs_header or not any(map(_is_number, cells))):
-                header = find_header(_NAME, [line], names)
-                chosen, width = header.chosen, header.named_width
-            elif not has_gap and len(cells) == width and all(_is_number(cells[i]) for i in chosen):
-                rows.append([float(cells[index]) for index in chosen])
-            else:
-                yield np.array(rows).reshape(-1, len(chosen))
-                found = "empty" if has_gap else repr(line.strip()[:60])
-                raise SpirulaError(
-                    f"Data row {count + len(rows)} of the pipe is {found}. It must have {width} "
-                    "cells, with a finite number and a decimal point for each input."
-                )
-            is_first = False
-        count += len(rows)
-        yield np.array(rows).reshape(-1, len(chosen))
+    """Yield (time, channels) blocks of a table. Without a header, each column is a channel."""
+    texts = whole_lines(decode(_arriving(pipe)), _LONGEST_LINE)
+    head, layout = _wait_for_data(texts, names)
+    if layout is None:
+        return
+    table = TextTable(_NAME, layout, itertools.chain(["".join(head)], texts), live=True)
+    places, count = _choose(layout, channels, names, needs_header), 0
+    for stretch in table.read(places):
+        refusal = first_refusal(table, stretch, places, count, slice(None), gaps=False)
+        yield stretch.numbers[: refusal[0] if refusal else None]
+        if refusal:
+            raise refusal[1]
+        count += len(stretch.numbers)
+    found = listed([layout.columns.names[place] for place in places])
+    report(("the pipe", f"{counted(count, 'row')} of {found}{table.describe()}"))
 
 
-def _arriving_lines(pipe: BufferedIOBase) -> Iterator[list[str]]:
-    waiting = b""
-    while arrived := pipe.read1(_READ_BYTES):
-        whole, end, waiting = (waiting + arrived).rpartition(b"\n")
-        if len(waiting) > _LONGEST_LINE:
-            raise SpirulaError("The pipe has a line of over 1 MiB. For raw samples, pass --raw.")
-        yield (whole + end).decode("utf-8-sig", "replace").splitlines()
-    yield waiting.decode("utf-8-sig", "replace").splitlines()
-
-
-def _cells(line: str) -> list[str]:
-    separator = next((mark for mark in ";\t," if mark in line), None)
-    return [
-        cell.strip(' "') for cell in line.strip(" ").removesuffix(separator or "").split(separator)
-    ]
-
-
-def _is_number(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell)) and "," not in cell and math.isfinite(float(cell))
+def finite_start(block: Block) -> Block:
+    """The rows before the first that is not finite."""
+    finite = np.isfinite(block)
+    return block if finite.all() else block[: finite.all(1).argmin()]
 
 
 def standard(name: Literal["stdin", "stdout"]) -> BufferedIOBase:
     return cast(BufferedIOBase, getattr(getattr(sys, name), "buffer", None))
+
+
+def _arriving(pipe: BufferedIOBase) -> Iterator[bytes]:
+    return iter(lambda: pipe.read1(_READ_BYTES), b"")
+
+
+def _wait_for_data(texts: Iterator[str], names: Sequence[str]) -> tuple[list[str], Layout | None]:
+    """Read until the first data row has come. Return the lines so far, and their layout."""
+    head: list[str] = []
+    layout = None
+    for text in texts:
+        head += split_lines(text)
+        layout = head_layout(_NAME, head[:HEAD_LINES])
+        if len(head) >= HEAD_LINES or (layout and not _may_be_settings(layout, head)):
+            break
+    lines = [line.strip() for line in head if line.strip()]
+    is_header = len(lines) == 1 and names and all(loose(x) in loose(lines[0]) for x in names)
+    if layout is None and lines and not is_header:
+        raise SpirulaError(
+            f"The pipe has no rows of numbers, only lines like {lines[-1][:60]!r}. For raw "
+            "samples, pass --raw."
+        )
+    return head, layout
+
+
+def _may_be_settings(layout: Layout, head: Sequence[str]) -> bool:
+    """Whether the rows so far, which start with words, could be an instrument's settings."""
+    columns = layout.columns
+    if columns.kinds[0] is not Kind.TEXT or len(head) - layout.start >= _MOST_SETTINGS:
+        return False
+    word = head[layout.start].partition(layout.separator)[0].strip()
+    return not columns.headings or lists_channels(columns.names[0]) or " " in word
+
+
+def _choose(layout: Layout, channels: int, names: Sequence[str], needs_header: bool) -> list[int]:
+    columns = layout.columns
+    if names and (columns.headings or needs_header):
+        return [columns.find(_NAME, name) for name in names]
+    places = [
+        place
+        for place, kind in enumerate(columns.kinds)
+        if kind is not Kind.EMPTY or place < channels
+    ]
+    if len(places) != channels:
+        raise SpirulaError(
+            f"Data row 0 of the pipe has {counted(len(places), 'cell')}. It must have one number "
+            f"for each of {counted(channels, 'input')}, unless a first line names the columns."
+        )
+    return places

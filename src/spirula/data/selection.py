@@ -34,7 +34,7 @@ class Rows(NamedTuple):
         stop = None if self.stop is None else max(self.stop - first, 0)
         return slice(max(self.start - first, 0), stop)
 
-    def check_length(self, path: Path, length: int) -> None:
+    def check_length(self, path: object, length: int) -> None:
         if length == 0:
             raise SpirulaError(f"{path} has no data rows.")
         if self.start >= length or (self.stop or 0) > length:
@@ -64,9 +64,9 @@ def find_column(path: Path, present: Sequence[str], name: str) -> int:
     return matches[0]
 
 
-def check_finite(path: Path, label: str, block: Block, first: int) -> None:
-    """Refuse NaN and infinity in a (time, channels) block that starts at row `first`."""
-    finite = np.isfinite(block)
+def check_finite(path: object, label: str, block: Block, first: int, gaps: bool = False) -> None:
+    """Refuse infinity, and NaN unless `gaps`, in a (time, channels) block from row `first`."""
+    finite = ~np.isinf(block) if gaps else np.isfinite(block)
     if not finite.all():
         row, channel = np.argwhere(~finite)[0]
         where = label if block.shape[1] == 1 else f"channel {channel} of {label}"

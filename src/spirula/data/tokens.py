@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spirula.data.text_files import open_text
+from spirula.data.text_files import read_text, split_lines
 from spirula.errors import SpirulaError, require
 from spirula.files import system_errors
 
@@ -91,8 +91,9 @@ def _map_ids(path: Path) -> Ids:
 
 def _tokenize(path: Path, tokenizer: Any) -> Ids:
     """Line by line, into a temporary file."""
-    with open_text(path) as text, tempfile.TemporaryFile() as file:
-        while lines := text.readlines(_BLOCK):
+    with tempfile.TemporaryFile() as file:
+        for text in read_text(path):
+            lines = list(split_lines(text))
             encoded = tokenizer.encode_batch(lines, add_special_tokens=False)
             np.fromiter(itertools.chain(*(line.ids for line in encoded)), np.int32).tofile(file)
         if not file.tell():

@@ -7,43 +7,71 @@ from pathlib import Path
 
 import numpy as np
 
-from spirula.data.audio import read_recording
 from spirula.data.memory import check_memory
 from spirula.data.npz import Npz, open_npz
-from spirula.data.sequences.archive import read_rows, read_ts
+from spirula.data.report import counted, report
 from spirula.data.sequences.example import Example, clean_label, without_padding
+from spirula.data.sequences.rows import read_rows
+from spirula.data.sequences.ts import read_ts
+from spirula.data.tables import SUFFIXES as TABLES
 from spirula.data.tree import File, name_folders, open_tree
 from spirula.errors import SpirulaError
 
 __all__ = ["TABLES", "Example", "hold", "read_examples"]
 
-TABLES = (".tsv", ".csv", ".txt", ".xlsx")
 _AUDIO = (".wav", ".flac", ".ogg", ".mp3", ".aiff", ".aif")
 _SPLIT_IT = "train on a part of it"
 
 
-def read_examples(path: Path, *, labelled: bool = True, held: bool = False) -> Iterator[Example]:
-    """`held` says that the caller keeps them all, so that too many are refused before reading."""
-    suffix = "" if path.is_dir() else path.suffix.lower()
-    if suffix == ".npz":
-        examples = _read_npz(path, labelled, held)
-    elif suffix == ".ts" or suffix in TABLES:
-        if held and path.is_file():
-            check_memory(path, path.stat().st_size, _SPLIT_IT)
-        examples = read_ts(path) if suffix == ".ts" else read_rows(path)
-    elif suffix in ("", ".zip", *_AUDIO):
-        examples = _read_recordings(path, labelled)
-    else:
-        raise SpirulaError(f"{path} is not a .ts, .tsv or .npz file, nor a folder or zip of audio.")
-    example = None
-    for example in examples:
+def read_examples(
+    path: Path,
+    *,
+    labelled: bool = True,
+    held: bool = False,
+    channels_first: bool | None = None,
+    channels: int | None = None,
+) -> Iterator[Example]:
+    """Yield the sequences in a file or a folder, and then report what was read.
+
+    Args:
+        path: A `.ts` or `.npz` file, a table, or audio in a folder or zip.
+        labelled: Whether each must have a label.
+        held: Whether the caller keeps them all, so that too many are refused before reading.
+        channels_first: Whether a 3-D array is (examples, channels, time). If this is not given,
+            one with more channels than steps is refused, unless `channels` settles it.
+        channels: How many channels the caller expects.
+    """
+    suffix, note = "" if path.is_dir() else path.suffix.lower(), ""
+
+    def examples() -> Iterator[Example]:
+        nonlocal note
+        if suffix == ".npz":
+            yield from _read_npz(path, labelled, held, channels_first, channels)
+        elif suffix == ".ts" or suffix in TABLES:
+            if held and path.is_file():
+                check_memory(path, path.stat().st_size, _SPLIT_IT)
+            note = yield from read_ts(path) if suffix == ".ts" else read_rows(path)
+        elif suffix in ("", ".zip", *_AUDIO):
+            yield from _read_recordings(path, labelled)
+        else:
+            raise SpirulaError(
+                f"{path} is not a .ts or .npz file, a table, or a folder or zip of audio."
+            )
+
+    count, shapes = 0, set()
+    for example in examples():
         if labelled and example.label is None:
             raise SpirulaError(
                 f"{example.where} has no label. In a header, name its column 'label'."
             )
+        count += 1
+        shapes.add(example.parts[0].shape)
         yield example
-    if example is None:
+    if not count:
         raise SpirulaError(f"{path} is empty: it holds no sequences.")
+    (shortest, width), (longest, _) = min(shapes), max(shapes)
+    steps = f"{shortest:,} to " * (shortest < longest) + counted(longest, "step")
+    report((path, f"{counted(count, 'sequence')} of {steps} and {counted(width, 'channel')}{note}"))
 
 
 def hold(examples: Iterator[Example]) -> list[Example]:
@@ -57,20 +85,24 @@ def hold(examples: Iterator[Example]) -> list[Example]:
     return kept
 
 
-def _read_npz(path: Path, labelled: bool, held: bool) -> Iterator[Example]:
+def _read_npz(
+    path: Path, labelled: bool, held: bool, channels_first: bool | None, channels: int | None
+) -> Iterator[Example]:
     with open_npz(path) as arrays:
         shape, dtype = arrays.layout("x")
-        if len(shape) not in (2, 3) or dtype.kind not in "biuf" or shape[1] == 1 < shape[-1]:
+        if len(shape) not in (2, 3) or dtype.kind not in "biuf":
             raise SpirulaError(
                 f"'x' in {path} must be real numbers of shape (examples, time) or (examples, time, "
                 f"channels), not {dtype} of shape {shape}."
             )
+        if channels_first is None and len(shape) == 3:
+            channels_first = _is_channels_first(path, shape, channels)
         if held:
             check_memory(f"'x' in {path}", math.prod(shape) * dtype.itemsize, _SPLIT_IT)
         labels = _column(arrays, "y", shape[0], "biufSU") if labelled else None
         lengths = _column(arrays, "lengths", shape[0], "iu") if "lengths" in arrays.names else None
         for index, row in enumerate(arrays.rows("x")):
-            where = f"Row {index} of {path}"
+            where, row = f"Row {index} of {path}", row.T if channels_first else row
             if lengths is not None and not 0 < lengths[index] <= len(row):
                 raise SpirulaError(f"{where} has length {lengths[index]}, not 1 to {len(row)}.")
             values = row[: None if lengths is None else lengths[index]]
@@ -78,6 +110,18 @@ def _read_npz(path: Path, labelled: bool, held: bool) -> Iterator[Example]:
             is_missing = labels is None or labels[index] != labels[index]
             label = None if labels is None or is_missing else clean_label(labels[index]) or None
             yield Example(str(index), where, (values,), label)
+
+
+def _is_channels_first(path: Path, shape: tuple[int, ...], channels: int | None) -> bool:
+    if shape[1] != shape[2] and channels in shape[1:]:
+        return shape[1] == channels
+    if shape[1] < shape[2]:
+        raise SpirulaError(
+            f"'x' in {path} has shape {shape}, which would be more channels than steps. Pass "
+            "--channels-first if it is (examples, channels, time), as in aeon and sktime, or "
+            "--channels-last if it is (examples, time, channels)."
+        )
+    return False
 
 
 def _column(arrays: Npz, name: str, count: int, kinds: str) -> np.ndarray:
@@ -91,6 +135,8 @@ def _column(arrays: Npz, name: str, count: int, kinds: str) -> np.ndarray:
 
 
 def _read_recordings(path: Path, labelled: bool) -> Iterator[Example]:
+    from spirula.data.audio import read_recording
+
     with open_tree(path, _AUDIO) as files:
         groups: dict[str, list[File]] = defaultdict(list)
         for parts, file in files.items():

@@ -14,7 +14,7 @@ from spirula.data.audio import read_recording
 from spirula.data.images import prepare_image
 from spirula.data.sequences import listops
 from spirula.data.sequences.example import Example, clean_label
-from spirula.data.text_files import open_text
+from spirula.data.text_files import read_lines
 from spirula.errors import SpirulaError
 
 Split = Literal["train", "validation", "test"]
@@ -43,13 +43,12 @@ def _find(folder: Path, pattern: str) -> Path:
 
 
 def _fields(path: Path, count: int, separator: str | None) -> Iterator[tuple[str, list[str]]]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            where, fields = f"Line {number} of {path}", line.rstrip("\n").split(separator)
-            if line.strip() and len(fields) < count:
-                raise SpirulaError(f"{where} has {len(fields)} fields, not {count}.")
-            if line.strip():
-                yield where, fields
+    for number, line in enumerate(read_lines(path), 1):
+        where, fields = f"Line {number} of {path}", line.rstrip("\n").split(separator)
+        if line.strip() and len(fields) < count:
+            raise SpirulaError(f"{where} has {len(fields)} fields, not {count}.")
+        if line.strip():
+            yield where, fields
 
 
 def _bytes(text: bytes, longest: int, where: str) -> NDArray[np.uint8]:

@@ -1,8 +1,8 @@
 """One sequence to classify, as every reader gives it."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+import unicodedata
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from spirula.errors import SpirulaError
 
 
-@dataclass(frozen=True, slots=True)
-class Example:
+class Example(NamedTuple):
     name: str  # in a table of predictions
     where: str  # in a message
     parts: tuple[NDArray[Any], ...]  # (time, channels) or ids (time,); two of them for a pair
@@ -25,7 +24,7 @@ def without_padding(values: NDArray[Any], where: str) -> NDArray[Any]:
         real = np.flatnonzero(~np.isnan(values).all(1))
         values = values[: real[-1] + 1 if len(real) else 0]
         if len(gaps := np.flatnonzero(~finite[: len(values)].all(1))):
-            raise SpirulaError(f"{where} has a missing or infinite value at step {gaps[0]}.")
+            raise SpirulaError(f"{where} has a gap or infinity at step {gaps[0]}.")
     if not values.size:
         raise SpirulaError(f"{where} has no values.")
     return values
@@ -33,7 +32,10 @@ def without_padding(values: NDArray[Any], where: str) -> NDArray[Any]:
 
 def clean_label(label: object) -> str:
     """1, 1.0 and 1.0000000e+00 are one class."""
-    text = (label.decode(errors="replace") if isinstance(label, bytes) else str(label)).strip()
+    text = (
+        label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+    ).strip()
+    text = unicodedata.normalize("NFC", text)  # macOS writes an accent as a second character
     if re.fullmatch(r"[+-]?\d+[.,]\d+([eE][+-]?\d\d?)?", text):
         number = float(text.replace(",", "."))
         return str(int(number)) if number.is_integer() else str(number)

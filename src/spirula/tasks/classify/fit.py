@@ -19,12 +19,13 @@ from torch import Tensor
 
 from spirula.data.sequences import Example, hold, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
+from spirula.data.tables.cells import to_number
 from spirula.errors import SpirulaError
 from spirula.models import Classifier
 from spirula.models.folder import open_as
 from spirula.tasks.classify.options import FitClassify
 from spirula.tasks.classify.sizing import MANY, build, is_small_set, with_defaults
-from spirula.tasks.classify.use import check_example, collate, score
+from spirula.tasks.classify.use import axis_order, check_example, collate, score
 from spirula.tasks.stacks import products_in
 from spirula.training import processes
 from spirula.training.devices import device_of
@@ -169,14 +170,21 @@ class ClassifyTask:
 
 def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
     data, share = Path(options.data), options.validation
+    axes = axis_order(options.channels_first, options.channels_last)
     if options.preset:
         training = hold(read_benchmark(options.preset, data, "train"))
     else:
-        training = hold(read_examples(data, held=True))
+        training = hold(read_examples(data, held=True, channels_first=axes))
     counts = Counter(str(example.label) for example in training)
     if len(counts) < 2:
         raise SpirulaError(
             f"{data} has a single class, {min(counts)!r}, and a classifier needs two."
+        )
+    if _are_quantities(counts):
+        raise SpirulaError(
+            f"{data} has {len(counts)} different numbers as the labels of {len(training)} "
+            "examples, so they look like quantities, not classes. In a table, the label is the "
+            "first column, or the one named 'label'."
         )
     if len(training) >= 20 and len(counts) > 0.8 * len(training):
         raise SpirulaError(
@@ -184,12 +192,23 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
             "classes. In a table, the label is the first column, or the one named 'label'."
         )
     if isinstance(share, str | os.PathLike):
-        return training, hold(read_examples(Path(share), held=True))
+        return training, hold(read_examples(Path(share), held=True, channels_first=axes))
     if share is None and options.preset:
         return training, hold(read_benchmark(options.preset, data, "validation"))
     if share is None:
         share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= MANY)
     return _split(training, share, options.seed)
+
+
+def _are_quantities(counts: Counter[str]) -> bool:
+    """Whether the labels are many numbers that do not count off classes, most of them rare."""
+    try:
+        numbers = np.array([to_number(label) for label in counts])
+    except ValueError:
+        return False
+    is_code = not (numbers % 1).any() and np.ptp(numbers) < 2 * len(numbers)
+    are_rare = sum(count == 1 for count in counts.values()) > len(counts) / 2
+    return len(counts) >= 10 and not is_code and are_rare
 
 
 def _split(training: list[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:

@@ -10,7 +10,15 @@ _WIDEST_MATRIX = 40
 
 
 @dataclass(kw_only=True)
-class EvalClassify(Eval):
+class _Axes:
+    channels_first: bool = False
+    """An .npz file's x is (examples, channels, time). By default, the model's channels tell."""
+    channels_last: bool = False
+    """It is (examples, time, channels)."""
+
+
+@dataclass(kw_only=True)
+class EvalClassify(_Axes, Eval):
     def summarise(self, figures: Figures) -> str:
         title = "Accuracy {accuracy:.2%} on {examples} examples".format(**figures)
         if len(labels := figures["labels"]) > _WIDEST_MATRIX:
@@ -24,7 +32,7 @@ class EvalClassify(Eval):
 
 
 @dataclass(kw_only=True)
-class RunClassify(Run):
+class RunClassify(_Axes, Run):
     raw: Literal["f32le", "s16le"] | None = None
     """Pipes carry interleaved samples in this format, not rows of text."""
 

@@ -52,7 +52,7 @@ class FitClassify(StackTraining):
     """Learn to label whole sequences or recordings."""
 
     data: Positional[Path]
-    """A .ts, .tsv or .npz file, or a folder or zip of audio with a sub-folder for each class."""
+    """A table, a .ts or .npz file, or a folder or zip of audio with a sub-folder a class."""
     causal: bool = False
     """Read only the past, so that the model gives a running answer on a stream."""
     validation: float | Path | None = None
@@ -84,6 +84,10 @@ class FitClassify(StackTraining):
     """The filters' own rate."""
     filter_weight_decay: float | None = None
     """The filters' own decay."""
+    channels_first: bool = False
+    """An .npz file's x is (examples, channels, time), as in aeon and sktime."""
+    channels_last: bool = False
+    """It is (examples, time, channels), even with more channels than steps."""
 
     def with_preset(self) -> Self:
         return self.filled_from(PRESETS, self.preset)

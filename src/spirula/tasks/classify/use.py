@@ -15,6 +15,7 @@ from spirula.data.memory import check_memory
 from spirula.data.sequences import TABLES, Example, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.errors import SpirulaError
+from spirula.files import PIPE
 from spirula.models import Classifier
 from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
@@ -22,10 +23,19 @@ from spirula.stream import Stream
 _BATCH_VALUES, _BATCHES_SORTED = 1 << 21, 8
 
 
-def evaluate_classifier(model: nn.Module | Location, data: Location) -> dict[str, Any]:
-    """The accuracy, the loss, and the confusion matrix: a row for each true label."""
-    model = open_as(Classifier, model).eval()
-    confusion, loss = score(model, _read(model, Path(data), labelled=True))
+def evaluate_classifier(
+    model: nn.Module | Location,
+    data: Location,
+    *,
+    channels_first: bool = False,
+    channels_last: bool = False,
+) -> dict[str, Any]:
+    """The accuracy, the loss, and the confusion matrix: a row for each true label.
+
+    `channels_first` or `channels_last` gives the axes of an array, if its shape does not.
+    """
+    model, axes = open_as(Classifier, model).eval(), axis_order(channels_first, channels_last)
+    confusion, loss = score(model, _read(model, Path(data), True, axes))
     count = int(confusion.sum())
     return {
         "accuracy": int(confusion.trace()) / count,
@@ -43,6 +53,8 @@ def run_classifier(
     *,
     raw: pipes.Raw | None = None,
     overwrite: bool = False,
+    channels_first: bool = False,
+    channels_last: bool = False,
 ) -> int:
     """Write each sequence's label and probabilities to `out`. Returns the rows written.
 
@@ -54,9 +66,10 @@ def run_classifier(
         return writers.write_pipe(pipes.standard("stdout"), _running_answers(model, raw), None)
     if any(is_pipe) or raw:
         raise SpirulaError("A classifier runs from a file to a file, or from a pipe to a pipe.")
+    examples = _read(model, Path(data), False, axis_order(channels_first, channels_last))
     answers = (
         ([example.name for example in group], logits.softmax(1).numpy())
-        for group, logits in predict(model, _read(model, Path(data), labelled=False))
+        for group, logits in predict(model, examples)
     )
     return write_predictions(
         Path(out), model.labels, answers, overwrite=overwrite, source=Path(data)
@@ -64,14 +77,10 @@ def run_classifier(
 
 
 def _running_answers(model: Classifier, raw: pipes.Raw | None) -> Iterator[NDArray[Any]]:
-    stream, source, waiting = Stream(model), pipes.standard("stdin"), np.empty((0, model.inputs))
+    stream, waiting = Stream(model), np.empty((0, model.inputs))
     if model.tokens:
         raise SpirulaError("A pipe carries samples, and this model reads tokens.")
-    if raw:
-        blocks = pipes.read_raw(source, model.inputs, raw)
-    else:
-        blocks = pipes.read_lines(source, model.inputs, [], needs_header=False)
-    for block in blocks:
+    for block in pipes.read_pipe(PIPE, model.inputs, raw):
         waiting = np.concatenate([waiting, block])
         ready, waiting = np.split(waiting, [len(waiting) // model.frame * model.frame])
         steps = torch.from_numpy(ready).view(
@@ -80,11 +89,22 @@ def _running_answers(model: Classifier, raw: pipes.Raw | None) -> Iterator[NDArr
         yield stream.chunk(steps)[0].softmax(1).float().cpu().numpy()
 
 
-def _read(model: Classifier, data: Path, labelled: bool) -> Iterator[Example]:
+def axis_order(channels_first: bool, channels_last: bool) -> bool | None:
+    """Whether channels come before time, or None if neither flag says."""
+    if channels_first and channels_last:
+        raise SpirulaError("Pass either --channels-first or --channels-last, not both.")
+    return channels_first if channels_first or channels_last else None
+
+
+def _read(
+    model: Classifier, data: Path, labelled: bool, channels_first: bool | None
+) -> Iterator[Example]:
     if model.preset and data.is_dir() and (labelled or not model.sample_rate):
         examples = read_benchmark(model.preset, data, "test")
     else:
-        examples = read_examples(data, labelled=labelled)
+        examples = read_examples(
+            data, labelled=labelled, channels_first=channels_first, channels=model.inputs
+        )
     # In a table, a first cell that is no label may be a sample.
     needs_known = labelled or data.suffix.lower() in TABLES
     for example in examples:

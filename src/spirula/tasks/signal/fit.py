@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spirula.data import records
-from spirula.data.pairs import Pair
+from spirula.data.records.pairs import Pair
 from spirula.errors import SpirulaError
 from spirula.models import SignalModel
 from spirula.models.folder import open_as

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from spirula.data import pipes, records, writers
-from spirula.data.pairs import Pair
+from spirula.data.records.pairs import Pair
 from spirula.data.selection import Block
 from spirula.errors import SpirulaError, check_choice, check_count
 from spirula.files import PIPE
@@ -82,7 +82,7 @@ def _free_run(
     _check_rate(model, pair.path)
     for x, y in (map(torch.from_numpy, both) for both in pair.blocks(max(_BLOCK_ROWS, warmup))):
         _check_width(x, model.in_channels, "input", pair.path)
-        _check_width(y, model.out_channels, "target", pair.path)
+        _check_width(y, model.out_channels, "target", pair.target_path)
         if warmup:
             stream.chunk(infer_past(model, x[:warmup], y[:warmup])[None])
         predicted = _checked(stream.chunk(x.numpy()[None])[0], pair.path)
@@ -134,31 +134,33 @@ def run_signal(
     model, data, out = open_as(SignalModel, model), Path(data), Path(out)
     stream, channels = Stream(model), model.in_channels
     columns = [input] if isinstance(input, str) else input or model.inputs
-    stdin, stdout = pipes.standard("stdin"), pipes.standard("stdout")
+    is_pipe = data == PIPE or data.is_fifo()
     check_choice("raw", raw or "f32le", get_args(pipes.Raw))
-    if raw and PIPE not in (data, out):
+    if raw and not is_pipe and out != PIPE:
         raise SpirulaError("raw is the format of a pipe, and neither side is one.")
-    if data != PIPE:
+    if not is_pipe:
         _check_rate(model, data)
         blocks = records.read_blocks(data, columns or None, records.parse_rows(rows))
     elif rows != ":" or (raw and input):
         raise SpirulaError(
             "A pipe is read whole: rows, and the columns of raw samples, cannot be chosen."
         )
-    elif raw:
-        blocks = pipes.read_raw(stdin, channels, raw)
     else:
-        blocks = pipes.read_lines(stdin, channels, columns, needs_header=bool(input))
+        blocks = pipes.read_pipe(data, channels, raw, columns, needs_header=bool(input))
 
-    def answer(x: Block) -> Block:
-        _check_width(x, channels, "input", data)
-        return _checked(stream.chunk(x[None])[0], data)
+    def answers() -> Iterator[Block]:
+        for x in blocks:
+            _check_width(x, channels, "input", data)
+            y = stream.chunk(x[None])[0]
+            yield pipes.finite_start(y)  # a pipe's rows before an overflow cannot be had again
+            _checked(y, data)
 
     if out == PIPE:
-        return writers.write_pipe(stdout, map(answer, blocks), raw)
-    names, rate = _output_names(model), records.sample_rate(data) or model.sample_rate
+        return writers.write_pipe(pipes.standard("stdout"), answers(), raw)
+    names = _output_names(model)
+    rate = (None if is_pipe else records.sample_rate(data)) or model.sample_rate
     return writers.write_blocks(
-        out, names, map(answer, blocks), sample_rate=rate, overwrite=overwrite, source=data
+        out, names, answers(), sample_rate=rate, overwrite=overwrite, source=data
     )
 
 
@@ -178,7 +180,8 @@ def _checked(y: Block, path: Path) -> Block:
 def _check_width(block: Tensor | Block, channels: int, role: str, path: Path) -> None:
     if block.shape[1] != channels:
         raise SpirulaError(
-            f"The model has {channels} {role} channels, but {path} gives {block.shape[1]}."
+            f"The model has {channels} {role} channels, but the {role} in {path} has "
+            f"{block.shape[1]}."
         )
 
 

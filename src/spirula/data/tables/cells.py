@@ -1,0 +1,128 @@
+"""What one cell of a table is: a number, a time, a gap or text."""
+
+import math
+import re
+from enum import Enum, auto
+from functools import lru_cache
+
+
+class Kind(Enum):
+    EMPTY = auto()
+    GAP = auto()  # a word for a missing value
+    NUMBER = auto()
+    TIME = auto()  # a date, a time of day, or both
+    TEXT = auto()
+
+
+VALUES = (Kind.NUMBER, Kind.TIME)
+
+_UNIT = (
+    r"(?:[pnuµμmcdhkMG]?(?:s|V|A|W|Wh|Hz|m|g|N|Nm|Pa|bar|l|L|Ω|[Oo]hm|rad)|°[CF]?|deg[CF]?|[CFK%]"
+    r"|min|h|sec|rpm|RPM|ppm|ppb|psi|dB\w?|lx|lux)(?:[/*·]\w{1,4})?[²³]?"
+)
+_UNIT_WORD = r"(?i:(?:milli|micro)?(?:sec(?:ond)?|volt|amp(?:ere)?|watt|degree|met[er]{2})s?)"
+UNIT_NAME = re.compile(rf"{_UNIT}|{_UNIT_WORD}|\[.*\]|\(.*\)|-+|S|TS|RN|Smp|Avg|Sequence")
+
+# These two are also given to Polars, whose expressions cannot look ahead.
+COMMENT = r"\s*(?:#|%|//)"
+SUMMARY = (
+    r"(?i:\W*(?:(?:grand |sub)?totals?|sum(?:me)?|mean|average|avg|median|m(?:ax|in)(?:imum)?|count"
+    r"|st(?:d|andard)?[. ]*dev(?:iation)?|std|sd|rms|variance|gesamt|mittelwert|moyenne)\W*$)"
+)
+
+DATE = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)"
+    r"|\d\d?[- ][A-Za-z]{3,9}[- ](?:\d{4}|\d\d)|[A-Za-z]{3,9} \d\d?,? \d{4}"
+)
+CLOCK = r"\d{1,3}:\d\d(?::\d\d)?(?:[.,]\d+)?(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?))?"
+
+_TIME = re.compile(rf"(?:{DATE})(?:(?:T|,? +|_){CLOCK})?|{CLOCK}")
+_GAP = re.compile(
+    r"[+-]?(nan|inf(inity)?)|n/?a|<na>|nat|null|none|\?|-+|#(n/a|nv|[a-z/0]+[!?]|##+)|err(or)?|ovf"
+    r"|overload|overflow",
+    re.IGNORECASE,
+)
+_SPACED = "\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}'\u2019"
+_NUMBER = re.compile(
+    r"(?P<sign>[-+\N{MINUS SIGN}]?)"
+    r"(?P<digits>\d+(?:[.,]\d+|\.)?|[.,]\d+"
+    rf"|\d{{1,3}}(?P<group>[.,{_SPACED}])\d{{3}}(?:(?P=group)\d{{3}})*(?:(?!(?P=group))[.,]\d+)?)"
+    r"(?P<exponent>[eE][-+\N{MINUS SIGN}]?\d+)?"
+    rf"\s?(?P<unit>{_UNIT})?"
+)
+_MAY_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_ZEROS = str.maketrans("123456789", "0" * 9)
+_OTHER_MARK = {".": ",", ",": "."}
+
+
+def kind_of(cell: str) -> Kind:
+    return _kind_of_shape(cell[:200].translate(_ZEROS))
+
+
+@lru_cache(4096)
+def _kind_of_shape(shape: str) -> Kind:
+    if not (shape := shape.strip()):
+        return Kind.EMPTY
+    if _NUMBER.fullmatch(shape):
+        return Kind.NUMBER
+    if _TIME.fullmatch(shape):
+        return Kind.TIME
+    return Kind.GAP if _GAP.fullmatch(shape) else Kind.TEXT
+
+
+def is_comment(cell: str) -> bool:
+    """A spreadsheet's errors, such as #N/A, start as comments do."""
+    return bool(re.match(COMMENT, cell)) and kind_of(cell) is Kind.TEXT
+
+
+def unit_of(cell: str) -> str:
+    number = _NUMBER.fullmatch(cell.strip())
+    return (number and number["unit"]) or ""
+
+
+def groups_thousands(cell: str) -> bool:
+    """Whether a point or a comma surely separates thousands, as in 1,234.5."""
+    number = _NUMBER.fullmatch(cell.strip())
+    return number is not None and number["group"] in _OTHER_MARK
+
+
+def certain_mark(cell: str) -> str | None:
+    """The decimal mark that a number proves. 1,234 proves none, as it may be a whole number."""
+    number = _NUMBER.fullmatch(cell.strip())
+    if not number or (_MAY_BE_THOUSANDS.fullmatch(number["digits"]) and not number["exponent"]):
+        return None
+    if number["group"] in _OTHER_MARK:
+        return _OTHER_MARK[number["group"]]
+    return next((mark for mark in ".," if mark in number["digits"]), None)
+
+
+def to_number(cell: str, mark: str | None = ".", unit: str = "", grouped: bool = False) -> float:
+    """Return a cell's value, or NaN for a gap. Anything else raises a `ValueError` with advice.
+
+    `mark` is the table's decimal mark, if that is known. `unit` may follow the number, and
+    `grouped` says that the column is known to separate thousands.
+    """
+    if "_" not in cell and (mark != "," or "." not in cell):  # Python would accept both
+        try:
+            if not math.isinf(value := float(cell.replace(",", ".") if mark == "," else cell)):
+                return value
+        except ValueError:
+            pass
+    number = _NUMBER.fullmatch(cell.strip())
+    if not number or number["unit"] not in (None, unit):
+        if kind_of(cell) in (Kind.EMPTY, Kind.GAP) and "inf" not in cell.lower():
+            return math.nan
+        raise ValueError("it must be a plain, finite number")
+    digits, other = number["digits"], _OTHER_MARK[mark or "."]
+    is_grouped = number["group"] == other or (grouped and _MAY_BE_THOUSANDS.fullmatch(digits))
+    if (other in digits and not is_grouped) or number["group"] == (mark or "."):
+        raise ValueError(
+            "the decimal marks disagree across the table, so use points throughout"
+            if mark
+            else "its comma is ambiguous, so use decimal points and no thousands separators"
+        )
+    plain = re.sub(f"[{other}{_SPACED}]", "", digits).replace(",", ".")
+    text = f"{number['sign']}{plain}{number['exponent'] or ''}".replace("\N{MINUS SIGN}", "-")
+    if math.isinf(value := float(text)):
+        raise ValueError("it must be a plain, finite number")
+    return value

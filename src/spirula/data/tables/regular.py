@@ -1,0 +1,112 @@
+"""Parse a stretch of text with Polars, if it is nothing but regular rows."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from spirula.data.selection import Block
+from spirula.data.tables.cells import COMMENT, SUMMARY, Kind
+from spirula.data.tables.frames import pl
+from spirula.data.tables.layout import Layout
+
+_SPACE, _TAB = b" \t"
+
+
+def read_regular(
+    text: str, layout: Layout, numbers: Sequence[int], texts: Sequence[int]
+) -> tuple[Block, list[pl.Series]] | None:
+    """Return what reading cell by cell would, or None if a row may need that."""
+    kinds, has_quotes = layout.columns.kinds, '"' in text
+    if (layout.separator == " " and (has_quotes or "\t" in text)) or (has_quotes and ' "' in text):
+        return None
+    # The first cell shows a note or an empty row, the last a short row, and any more a long one.
+    lead = next((place for place, kind in enumerate(kinds) if kind is not Kind.EMPTY), 0)
+    last = layout.fewest_cells - 1 if layout.fewest_cells else lead
+    surplus = range(layout.named_width, layout.width + 1)
+    plain = (n for n in (lead, last) if kinds[n] is Kind.NUMBER and n not in texts)
+    numeric = {*numbers, *plain, *surplus}
+    frame = _parse(text, layout, numeric, {*range(lead + 1), last, *texts} - numeric)
+    if frame is None or any(frame[_name(place)].count() for place in surplus):
+        return None
+    if has_quotes and len(frame) != text.count("\n") + (text[-1] != "\n"):
+        return None
+    if not _is_filled(frame[_name(lead)]):
+        return None
+    if last != lead and not _is_filled(frame[_name(last)]):
+        separators = layout.width - 1 if layout.separator != " " and not has_quotes else -1
+        if text.count(layout.separator) != len(frame) * separators:
+            return None
+    for place in set(range(lead + 1)) - numeric:
+        words = r"|\s*[^\d\s]" * (kinds[place] is Kind.TIME)
+        if frame[_name(place)].str.contains(f"^(?:{COMMENT}|{SUMMARY}{words})").any():
+            return None
+    values = _to_array(frame, numbers)
+    if np.isinf(values).any():
+        return None
+    return values, [frame[_name(place)].fill_null("") for place in texts]
+
+
+def _parse(text: str, layout: Layout, numeric: set[int], textual: set[int]) -> pl.DataFrame | None:
+    """Polars reads plain numbers itself. Others are read as text, and tidied first."""
+    content = (text if "\n" in text else text.replace("\r", "\n")).encode()
+    separator, has_commas = layout.separator, layout.mark == ","
+    if separator == " " and ("  " in text or "\n " in text or text[0] == " "):
+        content, separator = _with_tabs(content), "\t"
+    places, used = range(layout.width + 1), sorted(numeric | textual)
+
+    def read(as_numbers: set[int]) -> pl.DataFrame:
+        return pl.read_csv(
+            content,
+            has_header=False,
+            separator=separator,
+            schema={_name(n): pl.Float64 if n in as_numbers else pl.String for n in places},
+            columns=list(map(_name, used)) if len(used) < len(places) else None,
+            decimal_comma=has_commas,
+            missing_columns="insert",
+            truncate_ragged_lines=True,
+        )
+
+    def tidy(place: int) -> pl.Expr:
+        cells = pl.col(_name(place)).str.strip_chars()
+        if unit := "".join(layout.columns.units[place : place + 1]):
+            cells = cells.str.replace(rf"(\d)\s?{pl.escape_regex(unit)}$", "${1}")
+        marks = {",": ".", ".": ","} if has_commas else {}
+        cells = cells.str.replace_many({"\N{MINUS SIGN}": "-", **marks})
+        return cells.replace("", None).cast(pl.Float64)
+
+    if not (has_commas and "." in text):  # Polars would take a point for a decimal comma
+        with suppress(pl.exceptions.PolarsError):
+            return read(numeric)
+    with suppress(pl.exceptions.PolarsError):
+        return read(set()).with_columns(map(tidy, numeric))
+    return None
+
+
+def _with_tabs(content: bytes) -> bytes:
+    """Make the first space after each cell a tab. Polars passes over those before a number."""
+    codes = np.frombuffer(content, np.uint8).copy()
+    ends = (codes[1:] == _SPACE) & (codes[:-1] > _SPACE)
+    codes[1:] -= ends.view(np.uint8) * np.uint8(_SPACE - _TAB)
+    return codes.tobytes()
+
+
+def _is_filled(column: pl.Series) -> bool:
+    if column.has_nulls():
+        return False
+    is_text = column.dtype == pl.String and str(column.min()) < "!"  # a cell may be only spaces
+    return not (is_text and (column.str.strip_chars() == "").any())
+
+
+def _to_array(frame: pl.DataFrame, places: Sequence[int]) -> Block:
+    distinct = {place: index for index, place in enumerate(dict.fromkeys(places))}
+    if list(distinct) == sorted(distinct):  # which is the faster for many columns
+        chosen = frame.drop(set(frame.columns) - set(map(_name, distinct)))
+    else:
+        chosen = frame.select(map(_name, distinct))
+    values = chosen.to_numpy(writable=True)
+    return values if len(distinct) == len(places) else values[:, [distinct[n] for n in places]]
+
+
+def _name(place: int) -> str:
+    return f"column_{place}"
