@@ -137,3 +137,25 @@ def test_a_class_that_lies_in_a_place_is_found_from_50_examples(tmp_path, monkey
         )
     assert spirula("fit classify train.npz --out model --steps 400 --blocks 2 --quiet") == 0
     assert printed_json(capsys, "eval model test.npz")["accuracy"] >= 0.96
+
+
+def test_channels_may_come_first(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    x, y = np.random.default_rng(0).normal(size=(8, 2, 30)), np.arange(8) % 2
+    np.savez("first.npz", x=x, y=y)
+    np.savez("last.npz", x=x.transpose(0, 2, 1), y=y)
+    fit = f"fit classify first.npz --out model --steps 2 {SMALL}"
+    assert spirula(fit) == 1
+    assert "--channels-first" in capsys.readouterr().err
+    assert spirula(f"{fit} --channels-first") == 0
+    first, last = (printed_json(capsys, f"eval model {name}.npz") for name in ("first", "last"))
+    assert first == last
+    assert spirula("eval model first.npz --channels-last") == 1
+    assert "30 channels, but the model has 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scale", [0.013, 7])
+def test_quantities_are_not_classes(scale, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("".join(f"{n % 110 * scale},1,{n},2\n" for n in range(140)))
+    assert spirula(f"fit classify {tmp_path}/a.csv --out {tmp_path}/model {SMALL}") == 1
+    assert "look like quantities" in capsys.readouterr().err

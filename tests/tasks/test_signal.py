@@ -167,7 +167,7 @@ def test_bad_input_gets_one_line(line, message, capsys, tmp_path):
     assert spirula(line) == 1
     error = capsys.readouterr().err
     assert message in error.replace(",000", "000")
-    assert error.count("\n") == 1
+    assert sum(not text.startswith("Read ") for text in error.splitlines()) == 1
     assert {path.name for path in tmp_path.iterdir()} == {"data.csv", "gap.csv", "model"}
 
 
@@ -228,12 +228,12 @@ def test_flac_keeps_its_rate_and_never_clips(capsys, tmp_path):
         ("--raw s16le", np.int16([20_000]).tobytes(), b"", "would clip"),
         ("--raw s16le", b"\1\0\1", b"\2\0", "inside sample 1"),
         ("", b"\n1\r\n2.5,\n-3", b"2.0\n5.0\n-6.0\n", ""),
-        ("", b"1\n1,5\n", b"2.0\n", "Data row 1"),
-        ("", b"1\n\n2\n", b"2.0\n", "Data row 1 of the pipe is empty"),
+        ("", b"1\n1,5\n", b"2.0\n", "data row 1"),
+        ("", b"1\n\n2\n", b"2.0\n", "a gap in 'column_1' at data row 1"),
         ("", b"1e300\n", b"", "overflows"),
         ("--input u", b"# y,u\n1,2\n\n", b"4.0\n", ""),
         ("--input u", b"1\n", b"", "no header"),
-        ("", b"1\nnan\n", b"2.0\n", "Data row 1"),
+        ("", b"1\nnan\n", b"2.0\n", "data row 1"),
     ],
 )
 def test_pipes(flags, sent, answer, problem, monkeypatch, capsysbinary):
@@ -253,3 +253,16 @@ def test_inspect(capsys, tmp_path):
     facts = printed_json(capsys, "inspect pole --out pole.svg")
     assert facts["largest_pole"] == pytest.approx(0.99)
     assert facts["memory_length"] == pytest.approx(np.log(1e-3) / np.log(0.99), abs=1)
+
+
+@pytest.mark.usefixtures("amplifier")
+def test_a_target_with_other_channels_is_named(capsys):
+    soundfile.write("dry.flac", np.zeros(100), 8000)
+    soundfile.write("stereo.wav", np.zeros((100, 2)), 8000)
+    assert spirula("eval double dry.flac --target stereo.wav") == 1
+    assert "the target in stereo.wav has 2" in capsys.readouterr().err
+
+
+def test_a_command_says_what_it_read(capsys):
+    assert spirula("eval model data.csv --json") == 0
+    assert "data.csv: 4,000 rows of u and y from line 2.\n" in capsys.readouterr().err

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -59,11 +59,12 @@ class Pair:
                 )
         return x, y
 
-    def blocks(self, rows: int) -> Iterator[tuple[Block, Block]]:
-        """Inputs and targets, `rows` at a time."""
+    def blocks(self, rows: int, most: int | None = None) -> Iterator[tuple[Block, Block]]:
+        """Inputs and targets, `rows` at a time, and at `most` so many times."""
         with self._open() as (opened, inputs, _):
             sources = (records.regroup(record, rows) for record in opened)
-            for blocks in itertools.zip_longest(*sources, fillvalue=np.empty((0, 0))):
+            together = itertools.zip_longest(*sources, fillvalue=np.empty((0, 0)))
+            for blocks in itertools.islice(together, most):
                 yield self._split(blocks, len(inputs))
 
     @contextmanager
@@ -84,8 +85,7 @@ class Pair:
             )
             if not self.sample_rate and (both := [name for name in targets if name in inputs]):
                 raise SpirulaError(f"{both[0]!r} is both an input and a target.")
-            with suppress(GeneratorExit):  # a caller may need only the first rows
-                yield opened, inputs, targets
+            yield opened, inputs, targets
             report(*((record.path, record.describe()) for record in opened))
 
     def _split(self, blocks: Sequence[Block], inputs: int) -> tuple[Block, Block]:

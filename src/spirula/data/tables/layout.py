@@ -146,13 +146,14 @@ def _lay_out(lines: Sequence[str], separator: str, labelled: bool) -> Layout | N
     )
     # Where spaces separate the cells, a short row does not show which of them it lacks.
     fewest = len(cells) - (not cells[-1].strip()) if labelled else width * (separator == " ")
+    mark = find_mark((text for column in numbers.values() for text in column), separator)
     return Layout(
         separator,
         Columns(headings, kinds, [_find_unit(numbers.get(place, [])) for place in range(width)]),
         start,
         fewest,
         max(named),
-        find_mark((text for column in numbers.values() for text in column), separator),
+        mark if headings or width > 1 else ".",  # without a header, 1,5 may be two columns
         frozenset(place for place, column in numbers.items() if _is_grouped(column)),
         has_comments,
         labelled,

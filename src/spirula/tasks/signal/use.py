@@ -63,7 +63,7 @@ def show_predictions(
 
     if data is None:
         return pictures.Scene()
-    first = next(_free_run(model, data, input, target, rows, 50))
+    [first] = _free_run(model, data, input, target, rows, 50, most_blocks=1)
     measured, predicted = (values[:_SHOWN_ROWS, 0].numpy() for values in first)
     return pictures.Scene(pictures.prediction(_output_names(model)[0], measured, predicted))
 
@@ -75,12 +75,14 @@ def _free_run(
     target: Sequence[str],
     rows: str,
     warmup: int,
+    most_blocks: int | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Blocks of measured and predicted outputs, after the warm-up."""
     chosen = input or model.inputs, target or model.targets, records.parse_rows(rows)
     pair, stream = Pair(Path(data), *chosen), Stream(model)
     _check_rate(model, pair.path)
-    for x, y in (map(torch.from_numpy, both) for both in pair.blocks(max(_BLOCK_ROWS, warmup))):
+    blocks = pair.blocks(max(_BLOCK_ROWS, warmup), most_blocks)
+    for x, y in (map(torch.from_numpy, both) for both in blocks):
         _check_width(x, model.in_channels, "input", pair.path)
         _check_width(y, model.out_channels, "target", pair.target_path)
         if warmup:
