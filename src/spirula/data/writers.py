@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,7 +105,7 @@ def as_text(cell: str) -> str:
 def _write_table(names: Sequence[str], separator: str, file: io.FileIO, blocks: Blocks) -> int:
     safe, header, count = [as_text(name) for name in names], io.StringIO(), 0
     is_plain = all(re.fullmatch(r"[^,;|\s]+", name) for name in safe)
-    quoting = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL
+    quoting: Final = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_ALL
     csv.writer(header, delimiter=separator, lineterminator="\n", quoting=quoting).writerow(safe)
     _append(file, header.getvalue().encode())
     for block in blocks:
