@@ -128,8 +128,7 @@ def safe_in_float32(b: Tensor, a: Tensor) -> Tensor:
     rounding would stay. b is (channels, order + 1), and a may have its leading 1 or not.
     """
     b, a = b.detach(), a.detach()[:, a.shape[1] + 1 - b.shape[1] :]
-    keeps_offsets = b.abs().sum(1) <= poles.FLOAT32_CONDITION * b.sum(1).abs()
-    return poles.is_well_conditioned(a.cpu()).to(a.device) & keeps_offsets
+    return poles.safe_in_float32(b.cpu(), a.cpu()).to(a.device)
 
 
 def stable_denominator(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:

@@ -3,9 +3,8 @@
 Backward undoes each step, so no intermediate polynomial is stored.
 """
 
-from typing import Any
+import struct
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,13 +21,12 @@ from spirula.ops.codegen import (
     maximum,
     minimum,
     pointer,
-    scalar,
     type_of,
     when,
     where,
 )
 from spirula.ops.codegen.activations import sigmoid, tanh
-from spirula.ops.cpu import runtime
+from spirula.ops.cpu import runtime, threads, workspace
 from spirula.ops.cpu.lanes import WIDE, Lanes, absolute_sum, add_sliding, dot
 from spirula.ops.reference.filters import (
     BUDGET_FLOOR,
@@ -90,7 +88,7 @@ def _fourth(x: Value) -> Value:
 @kernel
 def _step_up(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> None:
     raw, logits, a = pointer(type_of(raw_type)), pointer(type_of(logit_type)), pointer(FLOAT64)
-    ceiling, order = scalar(FLOAT64), integer()
+    ceiling, order = integer().view(FLOAT64), integer()
     start, stop, space = integer(), integer(), pointer(FLOAT64)
     for first in loop(start, stop, WIDE):
         count = minimum(WIDE, stop - first)
@@ -108,7 +106,7 @@ def _step_up(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> 
 def _step_up_backward(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> None:
     raw, draw = pointer(type_of(raw_type)), pointer(type_of(raw_type))
     logits, dlogits = pointer(type_of(logit_type)), pointer(type_of(logit_type))
-    da, ceiling, order = pointer(FLOAT64), scalar(FLOAT64), integer()
+    da, ceiling, order = pointer(FLOAT64), integer().view(FLOAT64), integer()
     start, stop, space = integer(), integer(), pointer(FLOAT64)
     for first in loop(start, stop, WIDE):
         count = minimum(WIDE, stop - first)
@@ -149,22 +147,19 @@ def _unshrink(up: _StepUp, dw: Lanes, order: Value) -> Value:
     return where(up.logit < BUDGET_FLOOR, 0.0, pull * BUDGET_SLOPE * (1.0 - up.share))
 
 
-def _launch(code: Kernel, shape: torch.Size, *arguments: Any) -> None:
+def _launch(code: Kernel, shape: torch.Size, ceiling: float, *tensors: Tensor) -> None:
     count, order = shape
-
-    def work(job: tuple[int, int]) -> None:
-        (space,) = runtime.scratch(np.float64, (_BUFFERS, order + REFLECTIONS + 1, WIDE))
-        code(*arguments, order, *job, space)
-
-    threads = runtime.threads_for(_CYCLES_PER_TERM * count * order)
-    runtime.run(work, runtime.split(count, threads, WIDE))
+    (bits,) = struct.unpack("q", struct.pack("d", ceiling))  # jobs take only whole numbers
+    jobs = threads.split(count, threads.threads_for(_CYCLES_PER_TERM * count * order), WIDE)
+    size = _BUFFERS * (order + REFLECTIONS + 1) * WIDE * 8
+    workspace.run(code, (*tensors, bits, order), jobs, size)
 
 
 def forward(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
     runtime.expect(budgets=(logits, raw.shape[:1]))
     a = runtime.output(raw.shape, torch.float64)
     code = _step_up(raw.dtype, logits.dtype, raw.shape[1] > REFLECTIONS)
-    _launch(code, raw.shape, runtime.dense(raw), runtime.dense(logits), a, ceiling)
+    _launch(code, raw.shape, ceiling, runtime.dense(raw), runtime.dense(logits), a)
     return a
 
 
@@ -172,5 +167,5 @@ def backward(da: Tensor, raw: Tensor, logits: Tensor, ceiling: float) -> tuple[T
     draw, dlogits = runtime.output(raw.shape, raw.dtype), runtime.output(logits.shape, logits.dtype)
     code = _step_up_backward(raw.dtype, logits.dtype, raw.shape[1] > REFLECTIONS)
     da, raw, logits = map(runtime.dense, (da, raw, logits))
-    _launch(code, raw.shape, raw, draw, logits, dlogits, da, ceiling)
+    _launch(code, raw.shape, ceiling, raw, draw, logits, dlogits, da)
     return draw, dlogits

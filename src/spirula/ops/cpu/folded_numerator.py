@@ -31,7 +31,7 @@ from spirula.ops.codegen import (
     when,
     where,
 )
-from spirula.ops.cpu import runtime
+from spirula.ops.cpu import runtime, threads, workspace
 from spirula.ops.cpu.double_double import DoubleDouble
 from spirula.ops.cpu.lanes import WIDE, Lanes, absolute_sum, dot
 
@@ -206,13 +206,12 @@ def _launch(
 ) -> None:
     channels, order = a.shape
     code = _fold(numerator.dtype, direct.dtype, bool(gradients))
-    da, dnumerator, ddirect = gradients or (None, None, None)
+    da, dnumerator, ddirect = gradients or (0, 0, 0)
     a, numerator, direct, folded = map(runtime.dense, (a, numerator, direct, folded))
     tensors = a, folded, da, numerator, dnumerator, direct, ddirect
     squarings = (period // (order + 1)).bit_length()  # from the first power that needs reducing
-    threads = runtime.threads_for(channels * (order + 4) ** 2 * squarings * 4 // WIDE)
-    jobs = runtime.split(channels, threads, WIDE)
-    runtime.run(lambda job: code(*tensors, order, period, squarings, *job), jobs)
+    count = threads.threads_for(channels * (order + 4) ** 2 * squarings * 2 // WIDE)
+    workspace.run(code, (*tensors, order, period, squarings), threads.split(channels, count, WIDE))
 
 
 def forward(a: Tensor, numerator: Tensor, direct: Tensor, period: int) -> Tensor:

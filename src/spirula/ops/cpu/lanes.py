@@ -1,6 +1,6 @@
 """Building blocks for kernels that hold one filter, or one signal, in each lane of a vector."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from spirula.ops.codegen import (
@@ -85,20 +85,23 @@ def dot(u: Lanes, v: Lanes, count: Index) -> Value:
     return total.get()
 
 
-def slide(start: list[Value], u: Lanes, v: Lanes, count: Index) -> list[Value]:
-    """start[i] + the sum over j < count of u[j] * v[i + j].
+def slide(
+    start: list[Value], u: Lanes, v: Lanes, count: Index, lags: Sequence[int] = ()
+) -> list[Value]:
+    """start[i] + the sum over j < count of u[j] * v[lags[i] + j]. By default, lags are 0, 1, ...
 
     With reversed coefficients for u this is a filter, and with a signal for u a correlation.
     """
-    sums = [variable(value) for value in start]
+    sums, lags = [variable(value) for value in start], lags or range(len(start))
 
     def add(first: Index, size: int) -> None:
         near, far = u + first, v + first
         factors, totals = [near[j] for j in range(size)], [total.get() for total in sums]
-        for at in range(len(sums) + size - 1):
+        for at in sorted({lag + j for lag in lags for j in range(size)}):
             term = far[at]
-            for i in range(max(0, at - size + 1), min(len(sums), at + 1)):
-                totals[i] = totals[i] + factors[at - i] * term
+            for i, lag in enumerate(lags):
+                if 0 <= at - lag < size:
+                    totals[i] = totals[i] + factors[at - lag] * term
         for total, value in zip(sums, totals, strict=True):
             total.set(value)
 

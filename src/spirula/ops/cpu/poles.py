@@ -1,6 +1,5 @@
 """Tests of denominators, with one in each lane: are they stable, and well conditioned?"""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +13,10 @@ from spirula.ops.codegen import (
     loop,
     minimum,
     pointer,
-    scalar,
     variable,
     when,
 )
-from spirula.ops.cpu import runtime
+from spirula.ops.cpu import runtime, workspace
 from spirula.ops.cpu.denominator import reflect
 from spirula.ops.cpu.lanes import WIDE, Lanes, absolute_sum
 
@@ -44,17 +42,19 @@ def _schur_cohn() -> None:
 
 
 @kernel
-def _bound_condition() -> None:
+def _bound_condition(has_numerators: bool) -> None:
     """After t steps, 1/A = g + R/(A z^t), so |1/A| <= |g| / (1 - |R|) in absolute sums."""
+    numerators = pointer(FLOAT64)
     rows, within, total, order = pointer(FLOAT64), pointer(UINT8), integer(), integer()
-    (a, rest), limit = Lanes(pointer(FLOAT64)).cut(order, order + 1), scalar(FLOAT64)
+    a, rest = Lanes(pointer(FLOAT64)).cut(order, order + 1)
     for first in loop(0, total, WIDE):
         count = minimum(WIDE, total - first)
         a.gather(rows + first * order, count, order)
         for j in loop(order):
             rest[j] = -a[j]
         rest[order] = 0
-        allowed, summed = limit / (absolute_sum(a, order) + 1.0), variable(constant(1, a.type))
+        allowed = FLOAT32_CONDITION / (absolute_sum(a, order) + 1.0)
+        summed = variable(constant(1, a.type))
         is_proven, is_open = variable(a.zero < 0.0), variable(count > 0)
         for _ in loop(_ROUNDS):
             with when(is_open.get()):
@@ -66,13 +66,21 @@ def _bound_condition() -> None:
                     summed += abs(tap)
                     for j in loop(order):
                         rest[j] = rest[j + 1] - tap * a[j]
+        if has_numerators:
+            rest.gather(numerators + first * (order + 1), count, order + 1)
+            gain = variable(a.zero)
+            for j in loop(order + 1):
+                gain += rest[j]
+            keeps_offsets = absolute_sum(rest, order + 1) <= abs(gain.get()) * FLOAT32_CONDITION
+            is_proven.set(is_proven.get() & keeps_offsets)
         within.store(first, is_proven.get().to(UINT8), count)
 
 
-def _test(code: Kernel, a: Tensor, *settings: float) -> Tensor:
-    result = torch.empty(a.shape[0], dtype=torch.bool, device="cpu")
-    (space,) = runtime.scratch(np.float64, (2 * a.shape[1] + 1, WIDE))
-    code(runtime.dense(a.double()), result, *a.shape, space, *settings)
+def _test(code: Kernel, a: Tensor, *others: Tensor | int) -> Tensor:
+    count, order = a.shape
+    result = torch.empty(count, dtype=torch.bool, device="cpu")
+    shared = *others, runtime.dense(a.double()), result, count, order
+    workspace.run(code, shared, [()], (2 * order + 1) * WIDE * 8)
     return result
 
 
@@ -86,4 +94,10 @@ def is_well_conditioned(a: Tensor) -> Tensor:
 
     That product bounds how much a recurrence amplifies its rounding. True is a proof.
     """
-    return _test(_bound_condition(), a, FLOAT32_CONDITION)
+    return _test(_bound_condition(False), a, 0)
+
+
+def safe_in_float32(b: Tensor, a: Tensor) -> Tensor:
+    """(count,): whether A is well conditioned, and B (count, order + 1) cancels no offset."""
+    runtime.expect(b=(b, (a.shape[0], a.shape[1] + 1)))
+    return _test(_bound_condition(True), a, runtime.dense(b.double()))

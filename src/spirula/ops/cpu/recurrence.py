@@ -1,142 +1,148 @@
-"""The recurrence w = x / A, y = B w, in float64, with one channel in each lane.
+"""The recurrence w = x / A, y = B w, in float64, on from a state."""
 
-Buffers are (time, lanes). Outputs and gradients are all sliding products.
-"""
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from spirula.ops.cpu import runtime
-from spirula.ops.cpu.jit import Array, inline, kernel, routine
-from spirula.ops.cpu.runtime import aligned, array, rows
+from spirula.ops.codegen import (
+    FLOAT64,
+    INT64,
+    Pointer,
+    Value,
+    integer,
+    kernel,
+    loop,
+    minimum,
+    pointer,
+    type_of,
+    when,
+)
+from spirula.ops.cpu import runtime, workspace
+from spirula.ops.cpu.jit import Array
+from spirula.ops.cpu.lanes import Lanes, add_sliding, feed_back, feed_forward
 from spirula.ops.cpu.segments import find_segments
-from spirula.ops.cpu.simd import WIDE, load, load_some, registers, splat, store, store_some
-from spirula.ops.cpu.sliding import BLOCK, accumulate, clear, dot, slide
+from spirula.ops.cpu.tiles import SPAN, Layout, Tile, copy, keep_history, plan
 
-
-@routine
-def _divide(w: Array, a: Array, order: int) -> None:
-    """w holds `order` past values and then inputs, which become input / A."""
-    sums, fresh = registers(splat(w, 0)), registers(splat(w, 0))
-    length = len(w) - order
-    whole = length - length % BLOCK
-    for t in range(0, whole, BLOCK):
-        for i in range(BLOCK):
-            fresh[i] = load(w, (order + t + i) * WIDE)
-            store(w, (order + t + i) * WIDE, splat(w, 0))
-        slide(a, order, order, w, t, sums)
-        for i in range(BLOCK):
-            fresh[i] = fresh[i] - sums[i]
-        for i in range(BLOCK):  # what the block's own values add to its later ones
-            store(w, (order + t + i) * WIDE, fresh[i])
-            for later in range(BLOCK):
-                if later > i:
-                    fresh[later] = fresh[later] - load(a, (later - i) * WIDE) * fresh[i]
-    for t in range(whole, length):
-        at = (order + t) * WIDE
-        store(w, at, load(w, at) - dot(a, order, order, w, t))
-
-
-@inline
-def _read(buffer: Array, x: Array, row: int, direction: int, channel: int) -> None:
-    """Fill the buffer from x (rows, channels), from `row` on, forwards or backwards."""
-    channels = x.shape[-1]
-    for t in range(len(buffer)):
-        at = (row + direction * t) * channels + channel
-        store(buffer, t * WIDE, load_some(buffer, x, at, channels - channel))
-
-
-@inline
-def _write(buffer: Array, x: Array, row: int, direction: int, channel: int) -> None:
-    channels = x.shape[-1]
-    for t in range(len(buffer)):
-        at = (row + direction * t) * channels + channel
-        store_some(x, at, channels - channel, load(buffer, t * WIDE))
-
-
-@inline
-def _begin(w: Array, state: Array, row: int, tile: int, is_reset: bool) -> None:
-    if is_reset:
-        clear(w)
-    else:
-        _read(w, state, row * len(w), 1, tile * WIDE)
+_SPARE = 8  # a last block may run this far past the end
 
 
 @kernel
-def _recur(
-    x: Array, y: Array, filters: Array, state: Array, final: Array, segments: Array,
-    time: int, order: int, start: int, stop: int, space: Array,
-) -> None:  # fmt: skip
-    """Tiles [start, stop) of some whole rows. States are (batch * order, channels)."""
-    for tile in range(start, stop):
-        for index in range(len(segments)):
-            first, length, is_reset = segments[index, 0], segments[index, 1], segments[index, 2]
-            w, row = space[0, : order + length], first // time
-            _begin(w[:order], state, row, tile, is_reset)
-            _read(w[order:], x, first, 1, tile * WIDE)
-            _divide(w, filters[tile, 1], order)
-            out = space[1, :length]
-            clear(out)
-            accumulate(out, 1.0, filters[tile, 0], order, order + 1, w)
-            _write(out, y, first, 1, tile * WIDE)
-            if index + 1 == len(segments) or segments[index + 1, 0] // time != row:
-                _write(w[length:], final, row * order, 1, tile * WIDE)
+def _recur(layout: Layout, has_state: bool) -> None:
+    """Without a state, a second way of filters may follow in b and a, which reads the future."""
+    x, y = pointer(type_of(layout.dtype)), pointer(type_of(layout.dtype))
+    b, a, state, final = (pointer(FLOAT64) for _ in range(4))
+    segments, time, channels, ways = pointer(INT64), integer(), integer(), integer()
+    first, last, low, high = (integer() for _ in range(4))
+    order, lanes, size = layout.order, layout.lanes, 3 * layout.order + 1
+    signal, w, kept = Lanes(pointer(FLOAT64), lanes).cut(SPAN, order + SPAN, 0)
+    tiles = (high - low + (lanes - 1)) // lanes
+
+    def open_tile(way: Value, channel: Value, rows: Value) -> tuple[Tile, Lanes, Lanes, Lanes]:
+        tile = Tile(layout, channels, rows if layout.packed else high - channel, time * channels)
+        own = kept + (way * tiles + (channel - low) // lanes) * size
+        taps, feedback, past = own.cut(order + 1, order, order)
+        return tile, taps, feedback, past
+
+    signal.clear(SPAN)
+    for way in loop(ways):
+        for channel in loop(low, high, lanes):
+            (tile, taps, feedback, _), row = open_tile(way, channel, last), way * channels + channel
+            tile.read_filters(taps, feedback, b + row * (order + 1), a + row * order)
+    for index in loop(first, last, layout.rows):
+        start, length, is_reset = (segments[3 * index + i] for i in range(3))
+        for way in loop(ways):
+            for channel in loop(low, high, lanes):
+                tile, _, _, past = open_tile(way, channel, last - index)
+                past.clear(order)
+                if has_state:
+                    with when(is_reset.equals(0)):
+                        tile.read(past, state + (start // time * order * channels + channel), order)
+            direction, origin = 1 - 2 * way, start + way * (length - 1)
+            for t in loop(0, length - way, SPAN):
+                count = minimum(SPAN, length - way - t)
+                for channel in loop(low, high, lanes):
+                    tile, taps, feedback, past = open_tile(way, channel, last - index)
+                    at = (origin + direction * t) * channels + channel
+                    tile.read(signal, x + at, count, direction)
+                    copy(past, w, order)
+                    for step in loop(0, count, w.block):
+                        block = signal + step
+                        feed_back(feedback, order, w + step, [block[i] for i in range(w.block)])
+                        for i, value in enumerate(feed_forward(taps, order, w + step)):
+                            block[i] = value
+                    keep_history(w + count, past, order)
+                    if has_state:
+                        tile.write(signal, y + at, count)
+                    else:
+                        tile.write_or_add(signal, y + (at - way * channels), count, direction, way)
+            if has_state:
+                for channel in loop(low, high, lanes):
+                    tile, _, _, past = open_tile(way, channel, last - index)
+                    tile.write(past, final + (start // time * order * channels + channel), order)
 
 
 @kernel
-def _recur_backward(
-    x: Array, dy: Array, dx: Array, filters: Array, dfilters: Array, state: Array, dfinal: Array,
-    dstate: Array, segments: Array, time: int, order: int, start: int, stop: int, space: Array,
-) -> None:  # fmt: skip
-    """The same filter on reversed time. `dfilters` comes out with its coefficients reversed."""
-    for tile in range(start, stop):
-        b, a, channel = filters[tile, 0], filters[tile, 1], tile * WIDE
-        for index in range(len(segments)):
-            first, length, is_reset = segments[index, 0], segments[index, 1], segments[index, 2]
-            row, end = first // time, order + length
-            w, back, dw = space[0, :end], space[1, :end], space[2, : end + order]
-            _begin(w[:order], state, row, tile, is_reset)
-            _read(w[order:], x, first, 1, channel)
-            _divide(w, a, order)
-            clear(back[:order])
-            _read(back[order:], dy, first + length - 1, -1, channel)
-            clear(dw)
-            if index + 1 == len(segments) or segments[index + 1, 0] // time != row:
-                _read(dw[order : 2 * order], dfinal, (row + 1) * order - 1, -1, channel)
-            accumulate(dw[order:end], 1.0, b, order, order + 1, back)
-            _divide(dw[:end], a, order)
-            _write(dw[order:end], dx, first + length - 1, -1, channel)
-            accumulate(dfilters[tile, 0], 1.0, back, end - 1, length, w)
-            accumulate(dfilters[tile, 1, :order], -1.0, dw, end - 1, length, w)
-            if not is_reset:
-                accumulate(dw[end:], 1.0, back, end - 1, min(length, order), b[1:])
-                accumulate(dw[end:], -1.0, dw, end - 1, min(length, order), a[1:])
-                _write(dw[end:], dstate, (row + 1) * order - 1, -1, channel)
+def _recur_backward(layout: Layout) -> None:
+    """It makes w again, and then runs the same filter on reversed time."""
+    x, dy, dx = (pointer(type_of(layout.dtype)) for _ in range(3))
+    b, a, state, dfinal, dstate = (pointer(FLOAT64) for _ in range(5))
+    segments, time, channels, db = pointer(INT64), integer(), integer(), pointer(FLOAT64)
+    first, last, low, high = (integer() for _ in range(4))
+    order, da = layout.order, db + channels * (layout.order + 1)
+    taps, feedback, dtaps, dfeedback, w, back, pull, dw = Lanes(pointer(FLOAT64), layout.lanes).cut(
+        order + 1, order, order + 1, order, *[time + 2 * order + _SPARE] * 4
+    )
+
+    def divide(source: Lanes, target: Lanes, count: Value) -> None:
+        for t in loop(0, count, w.block):
+            feed_back(feedback, order, target + t, [source[t + i] for i in range(w.block)])
+
+    def newest(states: Pointer) -> Pointer:
+        return states + ((start // time * order + (order - 1)) * channels + channel)
+
+    for channel in loop(low, high, layout.lanes):
+        tile = Tile(layout, channels, high - channel)
+        tile.read_filters(taps, feedback, b + channel * (order + 1), a + channel * order)
+        dtaps.clear(2 * order + 1)
+        for index in loop(first, last):
+            start, length, is_reset = (segments[3 * index + i] for i in range(3))
+            end = (start + length - 1) * channels + channel
+            for buffer in (w, back, pull):
+                buffer.clear(length + 2 * order + _SPARE)
+            with when(is_reset.equals(0)):
+                tile.read(w.backwards(order - 1), newest(state), order, -1)
+            tile.read(w + order, x + (start * channels + channel), length)
+            divide(w + order, w, length)
+
+            tile.read(back + order, dy + end, length, -1)
+            following = segments[3 * minimum(index + 1, last - 1)]
+            with when((index + 1).equals(last) | (following // time > start // time)):
+                tile.read(pull, newest(dfinal), order, -1)
+            add_sliding(pull, length + order, taps, back, order + 1)
+            dw.clear(order)
+            divide(pull, dw, length)
+            tile.write(dw + order, dx + end, length, -1)
+            add_sliding(dtaps, order + 1, back.backwards(order + length - 1), w, length)
+            add_sliding(dfeedback, order, dw.backwards(order + length - 1), w, length)
+            with when(is_reset.equals(0)):
+                (dw + (order + length)).clear(order)
+                add_sliding(pull + length, order, feedback, dw + length, order)
+                tile.write(pull + length, newest(dstate), order, -1)
+        tile.add_gradients(dtaps, dfeedback, db + channel * (order + 1), da + channel * order)
 
 
-def pack_filters(b: Tensor, a: Tensor, room: int) -> Array:
-    """(tiles, 2, room, lanes): B and A by powers of 1/z, then zeros."""
-    channels, order = a.shape
-    tiles = -(-channels // WIDE)
-    both = np.zeros((tiles * WIDE, 2, order + 1))
-    both[:channels, 0], both[:channels, 1, 1:] = array(b), array(a)
-    filters = aligned((tiles, 2, room, WIDE), np.float64, zeroed=True)
-    filters[:, :, : order + 1] = both.reshape(tiles, WIDE, 2, -1).transpose(0, 2, 3, 1)
-    return filters
-
-
-Job = tuple[int, Array, int, int]  # share of the batch, its segments, first and last tile
-
-
-def _jobs(x: Tensor, order: int, lengths: Tensor | None, reset: Tensor | None) -> list[Job]:
-    batch, time, channels = x.shape
-    segments, tiles = find_segments(batch, time, lengths, reset), -(-channels // WIDE)
-    threads = runtime.threads_for(batch * time * tiles * (order + 16))
-    if tiles >= threads:
-        return [(0, segments, *span) for span in runtime.split(tiles, threads)]
-    spans = np.searchsorted(segments[:, 0], np.multiply(runtime.split(batch, threads), time))
-    return [(share, segments[a:b], 0, tiles) for share, (a, b) in enumerate(spans)]
+def run_filters(
+    x: Tensor, b: Tensor, a: Tensor, lengths: Tensor | None, reset: Tensor | None, *states: Tensor
+) -> Tensor:
+    """y, from rest or from the first of `states`. The second then gets the final state."""
+    (batch, time, channels), order = x.shape, a.shape[1]
+    segments, ways = find_segments(batch, time, lengths, reset), b.shape[0] // channels
+    layout, jobs = plan(x, order, segments, not states and lengths is None and reset is None)
+    y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
+    x, b, a = runtime.dense(x), runtime.dense(b), runtime.dense(a)
+    terms = 2 * SPAN + order + ways * -(-channels // layout.lanes) * (3 * order + 1)
+    shared = x, y, b, a, *(states or (0, 0)), segments.ctypes.data, time, channels, ways
+    workspace.run(_recur(layout, bool(states)), shared, jobs, terms * layout.lanes * 8)
+    return y
 
 
 def forward(
@@ -150,34 +156,38 @@ def forward(
         lengths=(lengths, (batch,)),
         reset=(reset, (batch, time)),
     )
-    y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     final = runtime.output(state.shape, state.dtype)
-    arrays = rows(x), rows(y), pack_filters(b, a, order + BLOCK), rows(state), rows(final)
-
-    def work(job: Job) -> None:
-        (space,) = runtime.scratch(np.float64, (2, order + time, WIDE))
-        _recur(*arrays, job[1], time, order, *job[2:], space)
-
-    runtime.run(work, _jobs(x, order, lengths, reset))
-    return y, final
+    return run_filters(x, b, a, lengths, reset, runtime.dense(state), final), final
 
 
 def backward(
     dy: Tensor, dfinal: Tensor, x: Tensor, b: Tensor, a: Tensor, state: Tensor,
     lengths: Tensor | None, reset: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    time, (channels, order) = x.shape[1], a.shape
+    (batch, time, channels), order = x.shape, a.shape[1]
+    segments = find_segments(batch, time, lengths, reset)
+    layout, jobs = plan(x, order, segments, may_pack=False)
     dx = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     dstate = runtime.output(state.shape, state.dtype, zeroed=True)
-    filters, jobs = pack_filters(b, a, 2 * order + BLOCK), _jobs(x, order, lengths, reset)
-    shares = aligned((jobs[-1][0] + 1, len(filters), 2, order + 1, WIDE), np.float64, zeroed=True)
-    signals, states = (rows(x), rows(dy), rows(dx)), (rows(state), rows(dfinal), rows(dstate))
+    sums = runtime.Sums(jobs, torch.float64, b.shape, a.shape)
+    tensors = map(runtime.dense, (x, dy, dx, b, a, state, dfinal, dstate))
+    shared = *tensors, segments.ctypes.data, time, channels
+    terms = 4 * order + 2 + 4 * (time + 2 * order + _SPARE)
+    workspace.run(_recur_backward(layout), shared, sums.jobs, terms * layout.lanes * 8)
+    db, da = sums.totals()
+    return dx, db, da, dstate
 
-    def work(job: Job) -> None:
-        (space,) = runtime.scratch(np.float64, (3, 2 * order + time, WIDE))
-        sizes = time, order, job[2], job[3]
-        _recur_backward(*signals, filters, shares[job[0]], *states, job[1], *sizes, space)
 
-    runtime.run(work, jobs)
-    db, da = shares.sum(0)[:, :, ::-1].transpose(1, 0, 3, 2).reshape(2, -1, order + 1)[:, :channels]
-    return dx, torch.from_numpy(db.copy()), torch.from_numpy(da[:, 1:].copy()), dstate
+def pack_filters(b: Tensor, a: Tensor, room: int) -> Array:
+    """(tiles, 2, room, lanes): B and A by powers of 1/z, then zeros."""
+    import numpy as np
+
+    from spirula.ops.cpu.simd import WIDE
+
+    channels, order = a.shape
+    tiles = -(-channels // WIDE)
+    both = np.zeros((tiles * WIDE, 2, order + 1))
+    both[:channels, 0], both[:channels, 1, 1:] = runtime.array(b), runtime.array(a)
+    filters = runtime.aligned((tiles, 2, room, WIDE), np.float64, zeroed=True)
+    filters[:, :, : order + 1] = both.reshape(tiles, WIDE, 2, -1).transpose(0, 2, 3, 1)
+    return filters

@@ -1,5 +1,7 @@
 """Rows cut at their resets and stripped of padding: the runs that kernels filter."""
 
+import functools
+
 import numpy as np
 from torch import Tensor
 
@@ -7,14 +9,22 @@ from spirula.ops.cpu.jit import Array
 from spirula.ops.cpu.runtime import array
 
 
+@functools.lru_cache(maxsize=16)
+def _whole_rows(batch: int, time: int) -> Array:
+    segments = np.zeros((batch, 3), np.int64)
+    segments[:, 0], segments[:, 1] = np.arange(batch) * time, time
+    return segments
+
+
 def find_segments(batch: int, time: int, lengths: Tensor | None, reset: Tensor | None) -> Array:
     """(segments, 3): first index into batch * time, length, and whether a reset starts it.
 
     Each row has at least one segment, which is empty if the row is.
     """
-    segments = np.zeros((batch, 3), np.int64)
-    segments[:, 0] = np.arange(batch) * time
-    segments[:, 1] = time if lengths is None else array(lengths).clip(0, time)
+    segments = _whole_rows(batch, time)
+    if lengths is not None:
+        segments = segments.copy()
+        segments[:, 1] = array(lengths).clip(0, time)
     if reset is None or not time:
         return segments
     resets = array(reset) & (np.arange(time) < segments[:, 1:2])

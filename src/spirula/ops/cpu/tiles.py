@@ -1,0 +1,173 @@
+"""How a recurrence spreads (batch, time, channels) over the lanes of its vectors, and over threads.
+
+A tile is a vector's worth of channels. Where channels are few, it holds several rows side by side.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spirula.ops.codegen import (
+    FLOAT32,
+    Index,
+    Pointer,
+    Value,
+    loop,
+    maximum,
+    minimum,
+    otherwise,
+    variable,
+    when,
+    where,
+)
+from spirula.ops.cpu import threads
+from spirula.ops.cpu.jit import Array
+from spirula.ops.cpu.lanes import WIDE, Lanes
+
+SPAN = 64  # steps that all tiles take before any goes on, so that memory is read in order
+
+_NARROW = FLOAT32.vector().lanes
+
+
+class Layout(NamedTuple):
+    """What a kernel is compiled for."""
+
+    dtype: torch.dtype
+    order: int
+    lanes: int
+    packed: int = 0  # the number of channels, if rows share a vector
+
+    @property
+    def rows(self) -> int:
+        return self.lanes // self.packed if self.packed else 1
+
+
+Job = tuple[int, int, int, int]  # a range of segments, and one of channels
+
+
+def plan(x: Tensor, order: int, segments: Array, may_pack: bool) -> tuple[Layout, list[Job]]:
+    """Threads split the rows, or else the channels. A row's segments stay in one job."""
+    batch, time, channels = x.shape
+    is_packed = may_pack and batch > 1 and 2 * channels <= _NARROW
+    filled = channels * batch if is_packed else channels
+    lanes = _NARROW if filled > WIDE else WIDE
+    layout = Layout(x.dtype, order, lanes, channels if is_packed else 0)
+    groups, tiles = -(-batch // layout.rows), -(-channels // lanes)
+    count = threads.threads_for(groups * tiles * time * (2 * order + 8))
+    if -(-groups // count) * tiles > -(-tiles // count) * groups:
+        return layout, [(0, len(segments), *span) for span in threads.split(channels, count, lanes)]
+    spans = threads.split(batch, count, layout.rows)
+    if len(segments) > batch:
+        spans = np.searchsorted(segments[:, 0], np.multiply(spans, time)).tolist()
+    return layout, [(start, stop, 0, channels) for start, stop in spans]
+
+
+class Tile:
+    """Moves one tile between memory and `Lanes`.
+
+    `width` counts the channels from its first one on or, if packed, the rows, `pitch` apart.
+    """
+
+    def __init__(self, layout: Layout, channels: Value, width: Value, pitch: Index = 0) -> None:
+        self.layout, self.channels, self.width, self.pitch = layout, channels, width, pitch
+
+    def _pieces(
+        self, count: Index, move: Callable[[Value, Index, Index, int, Index], None]
+    ) -> None:
+        """Calls `move` with the step, the offset in memory, the first lane, lanes and live lanes."""
+        lanes, packed = self.layout.lanes, self.layout.packed
+        if packed:
+            for row in loop(minimum(self.width, self.layout.rows)):
+                for t in loop(count):
+                    move(t, row * self.pitch, row * packed, packed, packed)
+            return
+        with when(self.width >= lanes):
+            for t in loop(count):
+                move(t, 0, 0, lanes, lanes)
+        with otherwise():
+            for t in loop(count):
+                move(t, 0, 0, lanes, self.width)
+
+    def read(self, buffer: Lanes, signal: Pointer, count: Index, direction: Index = 1) -> None:
+        step = self.channels * direction
+
+        def move(t: Value, offset: Index, lane: Index, lanes: int, live: Index) -> None:
+            value = signal.load(t * step + offset, lanes, live)
+            (buffer + t).memory.store(lane, value.to(buffer.type))
+            if not self.layout.packed:
+                signal.prefetch((t + SPAN) * step)
+
+        self._pieces(count, move)
+
+    def write(
+        self, buffer: Lanes, signal: Pointer, count: Index, direction: Index = 1, add: bool = False
+    ) -> None:
+        step = self.channels * direction
+
+        def move(t: Value, offset: Index, lane: Index, lanes: int, live: Index) -> None:
+            value, at = (buffer + t).memory.load(lane, lanes).to(signal.element), t * step + offset
+            signal.store(at, value + signal.load(at, lanes, live) if add else value, live)
+            if not self.layout.packed:
+                signal.prefetch((t + SPAN) * step)
+
+        self._pieces(count, move)
+
+    def write_or_add(
+        self, buffer: Lanes, signal: Pointer, count: Value, direction: Value, way: Value
+    ) -> None:
+        """The filters that read the future add to what the others wrote."""
+        with when(way.equals(0)):
+            self.write(buffer, signal, count, direction)
+        with otherwise():
+            self.write(buffer, signal, count, direction, add=True)
+
+    def _coefficients(self, terms: int, move: Callable[[Value, Value, Value], None]) -> None:
+        packed = self.layout.packed
+        live = packed * self.layout.rows if packed else minimum(self.width, self.layout.lanes)
+        for lane in loop(live):
+            row = (lane % packed if packed else lane) * terms
+            for j in loop(terms):
+                move(j, lane, row + (terms - 1) - j)
+
+    def read_filters(self, taps: Lanes, feedback: Lanes, b: Pointer, a: Pointer) -> None:
+        """B and -A, with their last terms first, from the rows of this tile's channels."""
+        order = self.layout.order
+        for buffer, rows, terms, sign in ((taps, b, order + 1, 1.0), (feedback, a, order, -1.0)):
+
+            def move(j: Value, lane: Value, at: Value) -> None:
+                (buffer + j).memory[lane] = (rows[at] * sign).to(buffer.type)  # noqa: B023
+
+            buffer.clear(terms)
+            self._coefficients(terms, move)
+
+    def add_gradients(self, dtaps: Lanes, dfeedback: Lanes, db: Pointer, da: Pointer) -> None:
+        """The adjoint of `read_filters`."""
+        order = self.layout.order
+        for buffer, rows, terms, sign in (
+            (dtaps, db, order + 1, 1.0),
+            (dfeedback, da, order, -1.0),
+        ):
+
+            def move(j: Value, lane: Value, at: Value) -> None:
+                rows[at] = rows[at] + (buffer + j).memory[lane] * sign  # noqa: B023
+
+            self._coefficients(terms, move)
+
+
+def copy(source: Lanes, target: Lanes, count: int) -> None:
+    for t in loop(count):
+        target[t] = source[t]
+
+
+def keep_history(source: Lanes, target: Lanes, count: int) -> None:
+    """Copy a filter's past. One that has died out becomes zero, as subnormal numbers are slow."""
+    peak = variable(source.zero)
+    for t in loop(count):
+        peak.set(maximum(abs(source[t]), peak.get()))
+    least = 2.0**-116 if source.type.bits == 32 else 2.0**-1000
+    scale = where(peak.get() < least, source.zero, 1.0)
+    for t in loop(count):
+        target[t] = source[t] * scale
