@@ -6,276 +6,357 @@ in the kernel's imaginary part. A tile of channels is transposed into `lines`, o
 and each line is transformed, multiplied and transformed back while it is in cache.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from spirula.ops.cpu import runtime
-from spirula.ops.cpu.fft import conjugate, get, put, transform, untransform
-from spirula.ops.cpu.fft_plan import Plan, choose_shape, make_plan
-from spirula.ops.cpu.jit import Array, kernel, routine
-from spirula.ops.cpu.runtime import array, rows
-from spirula.ops.cpu.segments import find_segments
-from spirula.ops.cpu.simd import (
-    VECTOR_BYTES,
-    lanes,
-    load,
-    load_some,
-    pair,
-    parts,
-    prefetch,
-    reverse,
-    splat,
-    store,
-    store_some,
+from spirula.ops import blur
+from spirula.ops.codegen import (
+    FLOAT64,
+    HOST,
+    INT64,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    constant,
+    integer,
+    kernel,
+    local,
+    loop,
+    minimum,
+    otherwise,
+    pointer,
+    shuffle,
+    tiles,
     transpose,
+    type_of,
+    variable,
+    when,
+    where,
 )
-from spirula.ops.reference import filters as reference
+from spirula.ops.cpu import runtime, threads, workspace
+from spirula.ops.cpu.complex import Complex, Spectrum
+from spirula.ops.cpu.fft import Transform
+from spirula.ops.cpu.fft_plan import Plan, choose_shape, make_plan
+from spirula.ops.cpu.segments import Segments, find_segments
 
-_READ, _WRITE = np.bool_(True), np.bool_(False)  # Numba would compile twice for plain literals
 _PREFETCH_ROWS = 48
-_CYCLES_PER_ELEMENT = 6
-
-
-@routine
-def _exchange(
-    x: Array, segment: Array, tile: int, width: int, lines: Array, read: np.bool_
-) -> None:
-    """Copy a tile of x (rows, channels) into `lines` (width, time), or back."""
-    start, length, size = segment[0], segment[1], lanes(x)
-    channels, stride = x.shape[1], lines.shape[1]
-    whole = length - length % size if width == size else 0
-    for t in range(0, whole, size):
-        at = (start + t) * channels + tile
-        for ahead in range(size):
-            prefetch(x, at + (_PREFETCH_ROWS + ahead) * channels)
-        if read:
-            transpose(x, at, channels, lines, t, stride)
-        else:
-            transpose(lines, t, stride, x, at, channels)
-    for block in range(whole, length, 64):
-        for line in range(width):
-            for t in range(block, min(block + 64, length)):
-                row, column = np.uint64(start + t), np.uint64(tile + line)  # no negative indices
-                if read:
-                    lines[line, np.uint64(t)] = x[row, column]
-                else:
-                    x[row, column] = lines[line, np.uint64(t)]
-
-
-@routine
-def _analyse(lines: Array, length: int, buffer: Array, plan: Plan) -> None:
-    """The spectra of the first `plan.columns` lines, cut to `length`."""
-    size, zero = lanes(buffer), splat(buffer, 0)
-    vectors = plan.size // size
-    for column in range(plan.columns):
-        filled = -(-length // size) if column < len(lines) else 0
-        for v in range(filled):
-            real = load_some(buffer, lines, column * lines.shape[1] + v * size, length - v * size)
-            put(buffer, column * vectors + v, pair(real, zero))
-        for v in range(filled, vectors):
-            put(buffer, column * vectors + v, pair(zero, zero))
-    transform(buffer, plan)
-
-
-@routine
-def _synthesise(buffer: Array, plan: Plan, lines: Array, length: int) -> None:
-    untransform(buffer, plan)
-    size = lanes(buffer)
-    for column in range(min(plan.columns, len(lines))):
-        for v in range(-(-length // size)):
-            real = load(buffer, 2 * (column * plan.size + v * size))
-            store(lines, column * lines.shape[1] + v * size, real)
-
-
-@routine
-def _analyse_taps(taps: Array, first: int, count: int, buffer: Array, plan: Plan) -> None:
-    """The spectra of `count` channels of taps (directions, channels, length), over `plan.size`."""
-    size, zero = lanes(buffer), splat(buffer, 0)
-    directions, channels, length = taps.shape
-    vectors, scale = plan.size // size, 1 / plan.size
-    for column in range(plan.columns):
-        at = (first + column) * length
-        for v in range(vectors):
-            real, imaginary, back = zero, zero, plan.size - (v + 1) * size
-            if column < count and v * size < length:
-                real = load_some(buffer, taps, at + v * size, length - v * size)
-            if column < count and back < length and directions == 2:
-                imaginary = load_some(buffer, taps, at + channels * length + back, length - back)
-            put(buffer, column * vectors + v, pair(real * scale, reverse(imaginary) * -scale))
-    transform(buffer, plan)
-
-
-@routine
-def _add_to_taps(buffer: Array, plan: Plan, taps: Array, first: int, count: int) -> None:
-    """The adjoint of `_analyse_taps`."""
-    untransform(buffer, plan)
-    size = lanes(buffer)
-    directions, channels, length = taps.shape
-    vectors, scale = plan.size // size, 1 / plan.size
-    for column in range(count):
-        for direction in range(directions):
-            for v in range(-(-min(length, plan.size) // size)):
-                if direction == 0:
-                    value = parts(get(buffer, column * vectors + v))[0] * scale
-                else:
-                    value = reverse(parts(get(buffer, (column + 1) * vectors - 1 - v))[1]) * -scale
-                at = (direction * channels + first + column) * length + v * size
-                left = length - v * size
-                store_some(taps, at, left, load_some(buffer, taps, at, left) + value)
+_CYCLES_PER_ELEMENT = 3
+_MOST_WINDOWS = 32
+_GAP = blur.HEAD  # zeros before each line, which also keep lines out of each other's cache sets
 
 
 @kernel
-def _convolve(
-    x: Array, y: Array, taps: Array, segments: Array, start: int, stop: int,
-    plan: Plan, lines: Array, buffers: Array,
-) -> bool:  # fmt: skip
-    """Channels [start, stop) of y. Returns whether all of it is finite."""
-    work, size, finite = buffers[0], lanes(x), True
-    for tile in range(start, stop, size):
-        width = min(size, stop - tile)
-        for index in range(len(segments)):
-            length = segments[index, 1]
-            _exchange(x, segments[index], tile, width, lines, _READ)
-            for line in range(0, width, plan.columns):
-                count = min(plan.columns, width - line)
-                response = buffers[1 + line // plan.columns % (len(buffers) - 1)]
-                if index == 0:
-                    _analyse_taps(taps, tile + line, count, response, plan)
-                _analyse(lines[line:width], length, work, plan)
-                for v in range(plan.columns * plan.size // size):
-                    put(work, v, get(work, v) * get(response, v))
-                _synthesise(work, plan, lines[line:width], length)
-            for line in range(width):
-                finite &= np.isfinite(lines[line, 0])  # one bad input spoils its whole line
-            _exchange(y, segments[index], tile, width, lines, _WRITE)
-    return finite
+def _exchange(element: Type, is_read: bool) -> None:
+    """Copy `length` rows of a tile of x into `width` lines, or back."""
+    x, channels, length = pointer(element), integer(), integer()
+    lines, pitch, width, size = pointer(element), integer(), integer(), element.vector().lanes
+    whole = where(width > size // 4, length // size * size, 0)
+
+    def squares(count: Index) -> None:
+        for t in loop(0, whole, size):
+            rows, columns = x + t * channels, lines + t
+            for i in range(size):
+                rows.prefetch((_PREFETCH_ROWS + i) * channels)
+            if is_read:
+                values = transpose([rows.load(i * channels, count=count) for i in range(size)])
+            else:
+                values = transpose([columns.load(i * pitch) for i in range(size)])
+            for i, value in enumerate(values):
+                if is_read:
+                    columns.store(i * pitch, value)
+                else:
+                    rows.store(i * channels, value, count)
+
+    with when(width.equals(size)):
+        squares(size)
+    with otherwise():
+        squares(width)
+    for block in loop(whole, length, 64):
+        for line in loop(width):
+            for t in loop(block, minimum(block + 64, length)):
+                if is_read:
+                    lines[line * pitch + t] = x[t * channels + line]
+                else:
+                    x[t * channels + line] = lines[line * pitch + t]
 
 
 @kernel
-def _convolve_backward(
-    x: Array, dy: Array, dx: Array, taps: Array, dtaps: Array, segments: Array, start: int,
-    stop: int, plan: Plan, lines: Array, buffers: Array,
-) -> bool:  # fmt: skip
-    work, other, size, finite = buffers[0], buffers[1], lanes(x), True
-    x_lines, dy_lines = lines[: len(lines) // 2], lines[len(lines) // 2 :]
-    for tile in range(start, stop, size):
-        width = min(size, stop - tile)
-        for index in range(len(segments)):
-            length = segments[index, 1]
-            _exchange(x, segments[index], tile, width, x_lines, _READ)
-            _exchange(dy, segments[index], tile, width, dy_lines, _READ)
-            for line in range(0, width, plan.columns):
-                count = min(plan.columns, width - line)
-                slot = 2 + 2 * (line // plan.columns) % (len(buffers) - 2)
-                response, total = buffers[slot], buffers[slot + 1]
-                if index == 0:
-                    _analyse_taps(taps, tile + line, count, response, plan)
-                _analyse(x_lines[line:width], length, other, plan)
-                _analyse(dy_lines[line:width], length, work, plan)
-                for v in range(plan.columns * plan.size // size):
-                    gradient = get(work, v)
-                    term = gradient * conjugate(get(other, v))
-                    put(total, v, term + get(total, v) if index else term)
-                    put(work, v, gradient * conjugate(get(response, v)))
-                _synthesise(work, plan, dy_lines[line:width], length)
-                if index == len(segments) - 1:
-                    _add_to_taps(total, plan, dtaps, tile + line, count)
-            _exchange(dx, segments[index], tile, width, dy_lines, _WRITE)
-        for channel in range(tile, tile + width):
-            finite &= np.isfinite(dtaps[0, channel, 0])
-    return finite
+def _energy(element: Type) -> None:
+    x, length, result = pointer(element), integer(), pointer(FLOAT64)
+    sums, size = [variable(constant(0, element.vector())) for _ in range(4)], element.vector().lanes
+    for start, count in tiles(length, len(sums) * size):
+        for i, total in enumerate(sums):
+            value = x.load(start + i * size, count=count - i * size)
+            total += value * value
+    result[0] = (sums[0].get() + sums[1].get() + (sums[2].get() + sums[3].get())).sum().to(FLOAT64)
 
 
-Job = tuple[int, Array, int, int]  # share of the batch, its segments, first and last channel
+def _reversed(x: Value) -> Value:
+    return shuffle(x, x, range(x.type.lanes - 1, -1, -1))
+
+
+class _Job:
+    """The parameters and steps that forward and backward share."""
+
+    def __init__(self, element: Type, copies: int) -> None:
+        self.element, self.lanes = element, element.vector().lanes
+        self.taps, self.ways, self.channels = pointer(element), integer(), integer()
+        self.time, self.segments = integer(), pointer(INT64)
+        self.plan, self.complex_plan = Transform(pointer(INT64)), Transform(pointer(INT64))
+        self.result, self.first, self.last = pointer(element), integer(), integer()
+        self.low, self.high, space = integer(), integer(), pointer(element)
+        self.pitch, self.vectors = self.plan.size + _GAP, self.plan.size // self.lanes
+        self.points = self.plan.columns * self.vectors
+        room = self.pitch * where(self.high - self.low > self.lanes // 4, self.lanes, self.lanes // 4)
+        room = where(room < self.pitch * self.plan.columns, self.pitch * self.plan.columns, room)
+        self.lines = [space + (_GAP + copy * room) for copy in range(copies)]
+        self._buffers = Spectrum(space + (_GAP + copies * room))
+        for line in loop(0, copies * room, self.pitch):
+            space.store(line, constant(0, element.vector(_GAP)))
+
+    def buffer(self, index: Index) -> Spectrum:
+        return self._buffers + index * (self.points + 1)
+
+    def slot(self, line: Value) -> Value:
+        """Which spectrum of taps a line uses. They are kept only if more segments follow."""
+        return where(self.last - self.first > 1, line // self.plan.columns, 0)
+
+    def exchange(
+        self, x: Pointer, index: Value, tile: Value, lines: Pointer, is_read: bool = True
+    ) -> None:
+        start, length = self.segments[3 * index], self.segments[3 * index + 1]
+        width, columns = minimum(self.lanes, self.high - tile), self.plan.columns
+        rows = x + (start * self.channels + tile)
+        _exchange(self.element, is_read)(rows, self.channels, length, lines, self.pitch, width)
+        if is_read:
+            zero = constant(0, self.element.vector())
+            for line in loop((width + columns - 1) // columns * columns):
+                # The last store may spill into the next line's gap, which is zeros too.
+                for t in loop(where(line < width, length, 0), self.plan.size, self.lanes):
+                    lines.store(line * self.pitch + t, zero)
+
+    def groups(self, tile: Value) -> Iterator[tuple[Value, Value]]:
+        """The first line and the count of each set of columns in a tile."""
+        width = minimum(self.lanes, self.high - tile)
+        for line in loop(0, width, self.plan.columns):
+            yield line, minimum(self.plan.columns, width - line)
+
+    def analyse_taps(self, channel: Value, count: Value, buffer: Spectrum) -> None:
+        """The spectra of some channels' taps, over the plan's size."""
+        scale = 1.0 / self.plan.size.to(self.element)
+        for column in loop(count):
+            ahead = self.taps + (channel + column) * self.time
+            for v in loop(self.vectors):
+                at, back = v * self.lanes, self.plan.size - (v + 1) * self.lanes
+                behind = ahead + self.channels * self.time
+                imaginary = behind.load(back, count=(self.time - back) * (self.ways - 1))
+                value = Complex(ahead.load(at, count=self.time - at), -_reversed(imaginary))
+                buffer[column * self.vectors + v] = value * scale
+        buffer.clear(count * self.vectors, self.points)
+        self.complex_plan.forward(buffer)
+
+    def add_to_taps(self, channel: Value, count: Value, buffer: Spectrum) -> None:
+        """The adjoint of `analyse_taps`, added to `result`."""
+        self.complex_plan.inverse(buffer)
+        scale = 1.0 / self.plan.size.to(self.element)
+        for column in loop(count):
+            own = buffer + column * self.vectors
+            for way in loop(self.ways):
+                dtaps = self.result + (way * self.channels + channel + column) * self.time
+                for at, lanes in tiles(minimum(self.time, self.plan.size), self.lanes):
+                    v = at // self.lanes
+                    behind = -_reversed(own[self.vectors - 1 - v].imaginary)
+                    value = where(way.equals(0), own[v].real, behind) * scale
+                    dtaps.store(at, dtaps.load(at, count=lanes) + value, lanes)
+
+
+class _BlurCheck:
+    """`blur.is_blurred` for one tile of one segment, made while its lines are in cache."""
+
+    def __init__(self, job: _Job, dtype: torch.dtype) -> None:
+        self._job, self._floors = job, blur.floors(dtype)
+        self._gains, self._inputs = local(FLOAT64, job.lanes), local(FLOAT64, job.lanes)
+        self._sums, self._sum = local(FLOAT64, _MOST_WINDOWS), local(FLOAT64, 1)
+        self._noise, self.is_sharp = variable(constant(0, FLOAT64)), variable(job.ways > 0)
+
+    def _energy(self, x: Pointer, length: Value) -> Value:
+        _energy(self._job.element)(x, length, self._sum)
+        return self._sum[0]
+
+    def _require(self, condition: Value) -> None:
+        self.is_sharp.set(self.is_sharp.get() & condition)
+
+    def start(self) -> None:
+        self._noise.set(0)
+        self._sums.store(0, constant(0, FLOAT64.vector(_MOST_WINDOWS)))
+
+    def add_taps(self, line: Value, channel: Value) -> None:
+        job, self._gains[line] = self._job, 0
+        for way in loop(job.ways):
+            taps = job.taps + (way * job.channels + channel) * job.time
+            self._gains[line] = self._gains[line] + self._energy(taps, minimum(job.time, job.plan.size))
+
+    def add_input(self, line: Value, x: Pointer, length: Value) -> None:
+        self._inputs[line] = self._energy(x, length) * self._gains[line]
+
+    def add_output(self, line: Value, y: Pointer, length: Value) -> None:
+        """The windows are those of `blur.windows`."""
+        start, window = variable(0), variable(0)
+        total, least = variable(self._inputs[line]), variable(constant(math.inf, FLOAT64))
+        for _ in loop(_MOST_WINDOWS):
+            with when(start.get() < length):
+                stop = blur.window_end(start.get(), length, minimum, where)
+                energy = self._energy(y + start.get(), stop - start.get())
+                mean = energy / (stop - start.get()).to(FLOAT64)
+                self._sums[window.get()] = self._sums[window.get()] + mean
+                total += energy
+                least.set(minimum(mean, least.get()))
+                start.set(stop)
+                window += 1
+        noise = total.get() / length.to(FLOAT64)
+        self._noise += noise
+        self._require((noise * self._floors[1] <= least.get()) & (noise < math.inf))
+        self._sums[window.get()] = math.inf
+
+    def finish(self) -> None:
+        is_open = variable(self._job.ways > 0)
+        for window in loop(_MOST_WINDOWS):
+            is_open.set(is_open.get() & (self._sums[window] < math.inf))
+            self._require(~is_open.get() | (self._noise.get() * self._floors[0] <= self._sums[window]))
+
+
+@kernel
+def _convolve(dtype: torch.dtype) -> None:
+    """`result` is set to one if the outputs may be blurred or are not finite."""
+    element = type_of(dtype)
+    x, y, job = pointer(element), pointer(element), _Job(element, 1)
+    (lines,), work, check = job.lines, job.buffer(0), _BlurCheck(job, dtype)
+    heads = local(element, job.lanes * blur.HEAD)
+    for tile in loop(job.low, job.high, job.lanes):
+        for index in loop(job.first, job.last):
+            length = job.segments[3 * index + 1]
+            job.exchange(x, index, tile, lines)
+            check.start()
+            for first, count in job.groups(tile):
+                response, group = job.buffer(1 + job.slot(first)), lines + first * job.pitch
+                with when(index.equals(job.first)):
+                    job.analyse_taps(tile + first, count, response)
+                    for line in loop(first, first + count):
+                        check.add_taps(line, tile + line)
+                for line in loop(first, first + count):
+                    signal, taps = lines + line * job.pitch, job.taps + (tile + line) * job.time
+                    check.add_input(line, signal, length)
+                    # One output may be tiny by chance, so the first few are summed directly.
+                    head = variable(constant(0, element.vector(blur.HEAD)))
+                    for lag in loop(minimum(blur.HEAD, length)):
+                        head += signal.load(-lag, blur.HEAD) * taps[lag]
+                    heads.store(line * blur.HEAD, head.get())
+                job.plan.forward(work, group, job.pitch)
+                for v in loop(job.points):
+                    work[v] = work[v] * response[v]
+                job.plan.inverse(work, group, job.pitch)
+                for line in loop(first, first + count):
+                    signal = lines + line * job.pitch
+                    check.add_output(line, signal, length)
+                    with when(job.ways.equals(1)):
+                        signal.store(0, heads.load(line * blur.HEAD, blur.HEAD), length)
+            check.finish()
+            job.exchange(y, index, tile, lines, is_read=False)
+    with when(~check.is_sharp.get()):
+        job.result[0] = 1
+
+
+@kernel
+def _convolve_backward(element: Type) -> None:
+    x, dy, dx, job = pointer(element), pointer(element), pointer(element), _Job(element, 2)
+    (x_lines, dy_lines), work, other = job.lines, job.buffer(0), job.buffer(1)
+    for tile in loop(job.low, job.high, job.lanes):
+        for index in loop(job.first, job.last):
+            job.exchange(x, index, tile, x_lines)
+            job.exchange(dy, index, tile, dy_lines)
+            for first, count in job.groups(tile):
+                response, total = (job.buffer(i + 2 * job.slot(first)) for i in (2, 3))
+                with when(index.equals(job.first)):
+                    job.analyse_taps(tile + first, count, response)
+                    total.clear(0, job.points)
+                job.plan.forward(other, x_lines + first * job.pitch, job.pitch)
+                job.plan.forward(work, dy_lines + first * job.pitch, job.pitch)
+                for v in loop(job.points):
+                    gradient = work[v]
+                    total[v] = total[v] + gradient * other[v].conjugate()
+                    work[v] = gradient * response[v].conjugate()
+                job.plan.inverse(work, dy_lines + first * job.pitch, job.pitch)
+                with when((index + 1).equals(job.last)):
+                    job.add_to_taps(tile + first, count, total)
+            job.exchange(dx, index, tile, dy_lines, is_read=False)
+
+
+Job = tuple[int, int, int, int]  # a range of segments, and one of channels
 
 
 def _schedule(
-    x: Tensor, lengths: Tensor | None, reset: Tensor | None, weight: int
-) -> Iterator[tuple[Plan, list[Job]]]:
+    x: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> Iterator[tuple[Segments, list[Plan], list[Job]]]:
     """Segments of like length share a plan. Threads split channels, or rows if channels are few."""
     batch, time, channels = x.shape
-    segments, itemsize = find_segments(batch, time, lengths, reset), x.element_size()
+    segments, tile = find_segments(batch, time, lengths, reset), HOST.vector_bytes // x.itemsize
     groups = [(time, segments)]
     if lengths is not None or reset is not None:
         segments = segments[segments[:, 1] > 0]
         octaves = np.frexp(np.maximum(segments[:, 1], 16) - 1)[1]
         alike = (segments[octaves == octave] for octave in np.unique(octaves))
         groups = [(int(group[:, 1].max()), group) for group in alike]
-    tile = VECTOR_BYTES // itemsize
     for longest, group in groups:
-        plan = make_plan(*choose_shape(longest, min(channels, tile), itemsize), itemsize)
-        work = weight * _CYCLES_PER_ELEMENT * (len(group) + 1) * longest * channels
-        threads = runtime.threads_for(work)
+        shape = choose_shape(longest, min(channels, tile), x.dtype)
+        plans = [make_plan(*shape, x.dtype, math.pi / 2, is_real) for is_real in (True, False)]
+        count = threads.threads_for(_CYCLES_PER_ELEMENT * (len(group) + 1) * longest * channels)
         tiles = -(-channels // tile)
-        if threads > 1 and tiles % threads and tiles < 4 * threads and len(group) >= threads:
-            shares = enumerate(runtime.split(len(group), threads))
-            yield plan, [(share, group[a:b], 0, channels) for share, (a, b) in shares]
+        if channels % (count * tile) and tiles < 4 * count and len(group) >= 4 * count:
+            yield group, plans, [(*span, 0, channels) for span in threads.split(len(group), count)]
         else:
-            ranges = runtime.split(channels, threads, tile if tiles >= threads else 1)
-            # Each thread starts at another row, or they would all fault in the same new pages.
-            turns = [len(group) * start // channels for start, _ in ranges]
-            orders = [
-                np.concatenate([group[turn:], group[:turn]]) if turn else group for turn in turns
-            ]
-            yield plan, [(0, order, *span) for order, span in zip(orders, ranges, strict=True)]
+            spans = threads.split(channels, count, tile if tiles >= 4 * count else shape[1])
+            yield group, plans, [(0, len(group), *span) for span in spans]
 
 
-def _workspace(x: Array, plan: Plan, job: Job, copies: int) -> list[Array]:
-    """Lines, and buffers for work and for the spectra that a tile keeps across its segments."""
-    _, segments, start, stop = job
-    tile = VECTOR_BYTES // x.itemsize
-    width = min(tile, stop - start)
-    kept = -(-width // plan.columns) if len(segments) > 1 else 1
-    # The extra vector keeps neighbouring rows out of each other's cache sets.
-    lines = copies * width, plan.size + tile
-    return runtime.scratch(
-        x.dtype, lines, (copies * (1 + kept), 2 * plan.columns * plan.size + tile)
-    )
+def _run(
+    signals: list[Tensor], taps: Tensor, group: Segments, plans: list[Plan], jobs: list[tuple[int, ...]]
+) -> None:
+    x, copies, (size, columns, *_) = signals[0], len(signals) - 1, plans[0]
+    code = _convolve(x.dtype) if copies == 1 else _convolve_backward(type_of(x.dtype))
+    lanes, widest = HOST.vector_bytes // x.itemsize, max(job[-1] - job[-2] for job in jobs)
+    lines = max(columns, lanes if widest > lanes // 4 else lanes // 4)
+    kept = -(-min(lanes, widest) // columns) if len(group) > 1 else 1
+    terms = _GAP + copies * (lines * (size + _GAP) + (1 + kept) * 2 * (columns * size + lanes))
+    sizes = len(taps), x.shape[2], x.shape[1], group.ctypes.data
+    shared = *map(runtime.dense, (*signals, taps)), *sizes, *(plan.table for plan in plans)
+    workspace.run(code, shared, jobs, terms * x.itemsize)
 
 
-def forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
-    batch, time, channels = x.shape
-    runtime.expect(
-        taps=(taps, (min(len(taps), 2) or 1, channels, time)),
-        lengths=(lengths, (batch,)),
-        reset=(reset, (batch, time)),
-    )
+def forward(
+    x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, bool]:
+    """The outputs, and whether any may be blurred or is not finite."""
     y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
-    source, target, filters = rows(x), rows(y), array(taps)
-    finite: list[bool] = []
-
-    def work(job: Job) -> None:
-        workspace = _workspace(source, plan, job, 1)
-        finite.append(_convolve(source, target, filters, *job[1:], plan, *workspace))
-
-    for plan, jobs in _schedule(x, lengths, reset, 1):  # noqa: B007
-        runtime.run(work, jobs)
-    if all(finite) or x.isfinite().all():
-        return y
-    clean, spoiled = reference.quarantine(x, lengths, reset, len(taps) == 2)
-    return forward(clean, taps, lengths, reset).masked_fill_(spoiled, torch.nan)
+    is_blurred = runtime.output((), x.dtype, zeroed=True)
+    for group, plans, jobs in _schedule(x, lengths, reset):
+        _run([x, y], taps, group, plans, [(is_blurred.data_ptr(), *job) for job in jobs])
+    return y, bool(is_blurred)
 
 
 def backward(
     dy: Tensor, x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     dx = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
-    tensors = rows(x), rows(dy), rows(dx), array(taps)
-    finite: list[bool] = []
     shares = [runtime.output(taps.shape, taps.dtype, zeroed=True)]
-
-    def work(job: Job) -> None:
-        dtaps, workspace = array(shares[job[0]]), _workspace(tensors[0], plan, job, 2)
-        finite.append(_convolve_backward(*tensors, dtaps, *job[1:], plan, *workspace))
-
-    for plan, jobs in _schedule(x, lengths, reset, 2):  # noqa: B007
-        while len(shares) <= jobs[-1][0]:
-            shares.append(torch.zeros_like(shares[0]))
-        runtime.run(work, jobs)
-    if all(finite) or x.isfinite().all():
-        return dx, sum(shares[1:], shares[0])
-    clean, spoiled = reference.quarantine(x, lengths, reset, len(taps) == 2)
-    return backward(dy.masked_fill(spoiled, 0), clean, taps, lengths, reset)
+    for group, plans, jobs in _schedule(x, lengths, reset):
+        # Jobs that split the rows each add to a gradient of their own.
+        starts = sorted({job[0] for job in jobs})
+        shares += [torch.zeros_like(shares[0]) for _ in starts[len(shares) :]]
+        own = [(shares[starts.index(job[0])].data_ptr(), *job) for job in jobs]
+        _run([x, dy, dx], taps, group, plans, own)
+    return dx, sum(shares[1:], shares[0])

@@ -1,166 +1,108 @@
-"""An in-place complex FFT that follows a plan from `fft_plan.py`.
+"""The passes of an in-place complex FFT, and the kernels that follow a plan from `fft_plan.py`."""
 
-A buffer is a run of complex vectors: a vector of real parts, then one of imaginary parts.
-"""
+from typing import NamedTuple
 
-import math
-from collections.abc import Callable
-
-from spirula.ops.cpu.fft_plan import TRANSPOSE, Plan
-from spirula.ops.cpu.jit import Array, inline, routine
-from spirula.ops.cpu.simd import (
-    Vector,
-    broadcast,
-    lanes,
-    load,
-    pair,
-    parts,
-    registers,
-    splat,
-    store,
+from spirula.ops.codegen import (
+    INT64,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    call_address,
+    integer,
+    kernel,
+    loop,
+    pointer,
     transpose,
 )
-
-_SIN_60, _SIN_45 = math.sqrt(0.75), math.sqrt(0.5)
-_COS_72, _SIN_72 = math.cos(0.4 * math.pi), math.sin(0.4 * math.pi)
-_COS_144, _SIN_144 = math.cos(0.8 * math.pi), math.sin(0.8 * math.pi)
+from spirula.ops.cpu.complex import Complex, Spectrum, dft
 
 
-@inline
-def get(buffer: Array, index: int) -> Vector:
-    at = 2 * lanes(buffer) * index
-    return pair(load(buffer, at), load(buffer, at + lanes(buffer)))
+def _butterfly(values: list[Complex], factors: list[Complex], inverse: bool) -> list[Complex]:
+    if not inverse:
+        return dft([values[0], *(x * w for x, w in zip(values[1:], factors, strict=True))])
+    first, *others = dft(values)  # the inverse DFT has these outputs in reverse order
+    return [first, *(x * w.conjugate() for x, w in zip(others[::-1], factors, strict=True))]
 
 
-@inline
-def put(buffer: Array, index: int, value: Vector) -> None:
-    at = 2 * lanes(buffer) * index
-    real, imaginary = parts(value)
-    store(buffer, at, real)
-    store(buffer, at + lanes(buffer), imaginary)
+@kernel
+def radix_pass(element: Type, radix: int, inverse: bool, is_real: bool = False) -> None:
+    """Split each block of `radix * span` vectors, with one set of twiddles for all its lanes.
 
-
-@inline
-def conjugate(value: Vector) -> Vector:
-    real, imaginary = parts(value)
-    return pair(real, imaginary * -1.0)
-
-
-@inline
-def _times_i(value: Vector) -> Vector:
-    real, imaginary = parts(value)
-    return pair(imaginary * -1.0, real)
-
-
-@inline
-def _four(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
-    even, odd, turned = a + c, b + d, _times_i(b - d)
-    return even + odd, a - c + turned, even - odd, a - c - turned
-
-
-@inline
-def _dft2(v: Vector) -> None:
-    v[0], v[1] = v[0] + v[1], v[0] - v[1]
-
-
-@inline
-def _dft3(v: Vector) -> None:
-    total, turned = v[1] + v[2], _times_i(v[1] - v[2]) * _SIN_60
-    middle = v[0] - total * 0.5
-    v[0], v[1], v[2] = v[0] + total, middle + turned, middle - turned
-
-
-@inline
-def _dft4(v: Vector) -> None:
-    v[0], v[1], v[2], v[3] = _four(v[0], v[1], v[2], v[3])
-
-
-@inline
-def _dft5(v: Vector) -> None:
-    outer, inner = v[1] + v[4], v[2] + v[3]
-    outer_gap, inner_gap = _times_i(v[1] - v[4]), _times_i(v[2] - v[3])
-    near = v[0] + outer * _COS_72 + inner * _COS_144
-    far = v[0] + outer * _COS_144 + inner * _COS_72
-    near_turn = outer_gap * _SIN_72 + inner_gap * _SIN_144
-    far_turn = outer_gap * _SIN_144 - inner_gap * _SIN_72
-    v[0] = v[0] + outer + inner
-    v[1], v[2], v[3], v[4] = near + near_turn, far + far_turn, far - far_turn, near - near_turn
-
-
-@inline
-def _dft8(v: Vector) -> None:
-    a, b, c, d = _four(v[0], v[2], v[4], v[6])
-    e, f, g, h = _four(v[1], v[3], v[5], v[7])
-    f, g, h = (_times_i(f) + f) * _SIN_45, _times_i(g), (_times_i(h) - h) * _SIN_45
-    v[0], v[1], v[2], v[3] = a + e, b + f, c + g, d + h
-    v[4], v[5], v[6], v[7] = a - e, b - f, c - g, d - h
-
-
-def _make_pass(radix: int, dft: Callable[[Vector], None]) -> Callable[..., None]:
-    @inline
-    def apply(buffer: Array, twiddles: Array, row: Array, per_lane: bool, inverse: bool) -> None:
-        first, span, blocks, at = row[1], row[2], row[3], row[4]
-        zero = pair(splat(buffer, 0), splat(buffer, 0))
-        values, factors = registers(zero), registers(zero)
-        for block in range(blocks):
-            for j in range(1, radix):
-                if per_lane:
-                    factors[j] = pair(load(twiddles, at), load(twiddles, at + lanes(buffer)))
-                    at += 2 * lanes(buffer)
+    A real pass is the outermost. It reads a line for each block, or writes one if it is inverse.
+    """
+    buffer, twiddles, span, blocks = Spectrum(pointer(element)), pointer(element), integer(), integer()
+    lines, pitch = (pointer(element), integer()) if is_real else (twiddles, 0)
+    for block in loop(blocks):
+        own, line = twiddles + block * (2 * radix - 2), lines + block * pitch
+        factors = [Complex(own[2 * j], own[2 * j + 1]) for j in range(radix - 1)]
+        start = buffer + block * span * radix
+        for index in loop(span):
+            places = [index + span * j for j in range(radix)]
+            if is_real and not inverse:
+                first, *others = (line.load(at * buffer.lanes) for at in places)
+                turned = (w * x for x, w in zip(others, factors, strict=True))
+                results = dft([Complex(first, -buffer.zero), *turned])
+            else:
+                results = _butterfly([start[at] for at in places], factors, inverse)
+            for at, value in zip(places, results, strict=True):
+                if is_real and inverse:
+                    line.store(at * buffer.lanes, value.real)
                 else:
-                    factors[j] = pair(broadcast(twiddles, at), broadcast(twiddles, at + 1))
-                    at += 2
-            start = first + block * radix * span
-            for index in range(start, start + span):
-                values[0] = get(buffer, index)
-                for j in range(1, radix):
-                    value = get(buffer, index + j * span)
-                    values[j] = value if inverse else value * factors[j]
-                dft(values)
-                put(buffer, index, values[0])
-                for j in range(1, radix):
-                    # The inverse DFT is the forward one with its outputs in reverse order.
-                    value = values[radix - j] * conjugate(factors[j]) if inverse else values[j]
-                    put(buffer, index + j * span, value)
-
-    return apply
+                    start[at] = value
 
 
-_pass2, _pass3, _pass4 = _make_pass(2, _dft2), _make_pass(3, _dft3), _make_pass(4, _dft4)
-_pass5, _pass8 = _make_pass(5, _dft5), _make_pass(8, _dft8)
+@kernel
+def square_pass(element: Type, inverse: bool) -> None:
+    """Split single vectors into points. A square of them is transposed, so each has a lane."""
+    buffer, twiddles = Spectrum(pointer(element)), Spectrum(pointer(element))
+    _, blocks, size = integer(), integer(), buffer.lanes
+
+    def transposed(values: list[Complex]) -> list[Complex]:
+        planes = transpose([x.real for x in values]), transpose([x.imaginary for x in values])
+        return [Complex(*parts) for parts in zip(*planes, strict=True)]
+
+    for block in loop(blocks):
+        square, own = buffer + block * size, twiddles + block * (size - 1)
+        values = [square[j] for j in range(size)]
+        values = values if inverse else transposed(values)
+        values = _butterfly(values, [own[j] for j in range(size - 1)], inverse)
+        for j, value in enumerate(transposed(values) if inverse else values):
+            square[j] = value
 
 
-@inline
-def _run_pass(buffer: Array, twiddles: Array, row: Array, inverse: bool) -> None:
-    radix, width = row[0], lanes(buffer)
-    if radix == TRANSPOSE:
-        for plane in range(2 * row[3]):
-            at = (2 * (row[1] + plane // 2 * width) + plane % 2) * width
-            transpose(buffer, at, 2 * width, buffer, at, 2 * width)
-    elif radix < 0 and width == 8:
-        _pass8(buffer, twiddles, row, True, inverse)
-    elif radix < 0:
-        _pass4(buffer, twiddles, row, True, inverse)
-    elif radix == 2:
-        _pass2(buffer, twiddles, row, False, inverse)
-    elif radix == 3:
-        _pass3(buffer, twiddles, row, False, inverse)
-    elif radix == 4:
-        _pass4(buffer, twiddles, row, False, inverse)
-    elif radix == 5:
-        _pass5(buffer, twiddles, row, False, inverse)
-    else:
-        _pass8(buffer, twiddles, row, False, inverse)
+class Pass(NamedTuple):
+    """One row of a plan's table."""
+
+    forward: int  # the addresses of its kernels
+    inverse: int
+    first: int  # the vector that it starts at
+    twiddles: int
+    span: int
+    blocks: int
 
 
-@routine
-def transform(buffer: Array, plan: Plan) -> None:
-    for index in range(len(plan.passes)):
-        _run_pass(buffer, plan.twiddles, plan.passes[index], False)
+class Transform:
+    """A plan's table inside a kernel: its size, columns and number of passes, and then those.
 
+    The inverse is the adjoint, so it multiplies by `size`. A real plan needs its `lines`.
+    """
 
-@routine
-def untransform(buffer: Array, plan: Plan) -> None:
-    """The adjoint of `transform`: its inverse, times `plan.size`."""
-    for index in range(len(plan.passes) - 1, -1, -1):
-        _run_pass(buffer, plan.twiddles, plan.passes[index], True)
+    def __init__(self, table: Pointer) -> None:
+        self._table = table.view(INT64)
+        self.size, self.columns, self._count = (self._table[i] for i in range(3))
+
+    def _run(self, index: Index, inverse: bool, buffer: Spectrum, *more: Pointer | Value) -> None:
+        row = self._table + (3 + index * len(Pass._fields))
+        start = (buffer + row[2]).memory
+        call_address(row[int(inverse)], start, row[3], row[4], row[5], *more)
+
+    def forward(self, buffer: Spectrum, *lines: Pointer | Value) -> None:
+        self._run(0, False, buffer, *lines)
+        for index in loop(1, self._count):
+            self._run(index, False, buffer)
+
+    def inverse(self, buffer: Spectrum, *lines: Pointer | Value) -> None:
+        for index in loop(self._count - 1, 0, -1):
+            self._run(index, True, buffer)
+        self._run(0, True, buffer, *lines)

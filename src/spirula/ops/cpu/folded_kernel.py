@@ -1,234 +1,239 @@
-"""The making of the kernel: B/A + h0 at the roots of unity, and back, in float64.
+"""The making of the kernel: B/A + h0 at the roots of unity, and back.
 
-A period that the FFT can split is transformed directly. Any other goes through Bluestein's chirp,
-which turns the transform into a convolution of any convenient size.
+Both ways go through Bluestein's chirp, which turns a transform of any period into a convolution of
+a convenient size. A and B are short, so theirs is done a block of bins at a time, in cache, and in
+float64, as they cancel near a pole. Their ratio has no such loss, so the way back is in the taps'
+own type.
 """
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from spirula.ops.cpu import runtime
-from spirula.ops.cpu.activations import minimum
-from spirula.ops.cpu.fft import conjugate, get, put, transform, untransform
-from spirula.ops.cpu.fft_plan import Plan, choose_shape, make_plan, radices
-from spirula.ops.cpu.jit import Array, inline, kernel, routine
-from spirula.ops.cpu.poles import is_stable
-from spirula.ops.cpu.runtime import aligned, array
-from spirula.ops.cpu.simd import (
-    WIDE,
-    Vector,
-    load_some,
-    pair,
-    parts,
-    splat,
-    store,
-    store_some,
+from spirula.ops.codegen import (
+    FLOAT64,
+    HOST,
+    INT64,
+    Pointer,
+    Type,
+    Value,
+    constant,
+    integer,
+    kernel,
+    loop,
+    minimum,
+    pointer,
+    tiles,
+    type_of,
+    variable,
+    when,
 )
+from spirula.ops.cpu import runtime, threads, workspace
+from spirula.ops.cpu.complex import Complex, Spectrum
+from spirula.ops.cpu.fft import Transform
+from spirula.ops.cpu.fft_plan import as_table, choose_shape, make_plan
+from spirula.ops.cpu.lanes import WIDE
 from spirula.ops.reference.filters import POLE_ON_BIN
 
-_CYCLES_PER_TAP = 10
-_LOW_ORDER, _SHORTEST_PERIOD = 8, 1024
+_CYCLES_PER_TAP = 6
+_SHORT_BUFFERS = 7
 
 
-class Evaluator(NamedTuple):
-    """Takes real polynomials of a set length to the roots of unity, each up to a fixed phase."""
+class _Chirp:
+    """Takes a real polynomial to the roots of unity, each up to a fixed phase, and back."""
 
-    plan: Plan
-    chirp: Array  # empty for a direct transform
-    response: Array  # the spectrum of the chirp's filter
+    def __init__(self, table: Pointer, element: Type) -> None:
+        self.plan = Transform(table.pointer_at(0, INT64))
+        self._chirp, self._responses = (Spectrum(table.pointer_at(i, element)) for i in (1, 2))
+        self.step, self._lanes = table[3], self._chirp.lanes  # the bins in a block
+        self.vectors = self.plan.size // self._lanes
 
+    def analyse(self, values: Pointer, count: Value, spectrum: Spectrum) -> None:
+        for at, lanes in tiles(count, self._lanes):
+            v = at // self._lanes
+            spectrum[v] = self._chirp[v] * values.load(at, count=lanes)
+        spectrum.clear((count + (self._lanes - 1)) // self._lanes, self.vectors)
+        self.plan.forward(spectrum)
 
-class Circle(NamedTuple):
-    period: int
-    coefficients: Evaluator
-    taps: Evaluator
-    bins: int
-    weights: Array  # what each bin counts for in the inverse transform, with its phase
+    def evaluate(self, spectrum: Spectrum, block: Value | int, bins: Spectrum) -> None:
+        response = self._responses + self.vectors * block
+        for v in loop(self.vectors):
+            bins[v] = spectrum[v] * response[v]
+        self.plan.inverse(bins)
 
+    def gather(self, bins: Spectrum, block: Value | int, total: Spectrum) -> None:
+        """The adjoint of `evaluate`. It is added to `total`, unless that is `bins` itself."""
+        self.plan.forward(bins)
+        response = self._responses + self.vectors * block
+        for v in loop(self.vectors):
+            term = bins[v] * response[v].conjugate()
+            total[v] = term if total is bins else total[v] + term
 
-@routine
-def _evaluate(values: Array, buffer: Array, evaluator: Evaluator) -> None:
-    plan, chirp, response = evaluator
-    zero, filled = splat(buffer, 0), -(-len(values) // WIDE)
-    for v in range(filled):
-        real = load_some(buffer, values, v * WIDE, len(values) - v * WIDE)
-        put(buffer, v, get(chirp, v) * real if len(chirp) else pair(real, zero))
-    for v in range(filled, plan.size // WIDE):
-        put(buffer, v, pair(zero, zero))
-    transform(buffer, plan)
-    if len(chirp):
-        for v in range(plan.size // WIDE):
-            put(buffer, v, get(buffer, v) * get(response, v))
-        untransform(buffer, plan)
-
-
-@routine
-def _interpolate(buffer: Array, bins: int, evaluator: Evaluator, values: Array) -> None:
-    """The adjoint of `_evaluate`."""
-    plan, chirp, response = evaluator
-    if len(chirp):
-        for v in range(-(-bins // WIDE), plan.size // WIDE):
-            put(buffer, v, pair(splat(buffer, 0), splat(buffer, 0)))
-        transform(buffer, plan)
-        for v in range(plan.size // WIDE):
-            put(buffer, v, get(buffer, v) * conjugate(get(response, v)))
-    untransform(buffer, plan)
-    for v in range(-(-len(values) // WIDE)):
-        value = get(buffer, v) * conjugate(get(chirp, v)) if len(chirp) else get(buffer, v)
-        store_some(values, v * WIDE, len(values) - v * WIDE, parts(value)[0])
+    def synthesise(self, spectrum: Spectrum, values: Pointer, count: Value) -> None:
+        """The adjoint of `analyse`."""
+        self.plan.inverse(spectrum)
+        for at, lanes in tiles(count, self._lanes):
+            v = at // self._lanes
+            values.store(at, (spectrum[v] * self._chirp[v].conjugate()).real, lanes)
 
 
-@inline
-def _power(value: Vector) -> Vector:
-    real, imaginary = parts(value)
-    return real * real + imaginary * imaginary
+class _Job:
+    """The parameters and steps that forward and backward share."""
 
+    def __init__(self, a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
+        element = type_of(dtype)
+        self._a, self._b, self.taps = (pointer(type_of(t)) for t in (a_type, b_type, dtype))
+        self.order, self._sharing, self.length, table = integer(), integer(), integer(), pointer(INT64)
+        self.start, self.stop, space = integer(), integer(), Spectrum(pointer(FLOAT64))
+        self.short, self.long = _Chirp(table, FLOAT64), _Chirp(table + 4, element)
+        self._weights, self.bins = Spectrum(table.pointer_at(8, FLOAT64)), table[9]
+        line, *self.buffers, last = (
+            space + (self.short.vectors + 1) * i for i in range(_SHORT_BUFFERS + 1)
+        )
+        self.line, self.circle = line.memory, Spectrum(last.memory.view(element))
 
-@routine
-def _evaluate_row(lead: float, row: Array, line: Array, buffer: Array, circle: Circle) -> float:
-    """Evaluate the polynomial [lead, *row], and return the sum of its squared coefficients."""
-    line[0], energy = lead, splat(line, 0)
-    for at in range(0, len(row), WIDE):
-        value = load_some(line, row, at, len(row) - at)
-        store_some(line, 1 + at, len(row) - at, value)
-        energy += value * value
-    _evaluate(line, buffer, circle.coefficients)
-    store(buffer, len(buffer) - WIDE, energy)
-    total = lead * lead
-    for lane in range(len(buffer) - WIDE, len(buffer)):
-        total += buffer[lane]
-    return total
+    def analyse(self, channel: Value) -> Value:
+        """Fill the first two buffers from A and B. Returns the sum of A's squared coefficients."""
+        energy = variable(constant(1 / WIDE, FLOAT64.vector()))
+        rows = self._a + channel // self._sharing * self.order, self._b + channel * self.order
+        for lead, row, spectrum in zip((1, 0), rows, self.buffers, strict=False):
+            self.line[0] = lead
+            for at, lanes in tiles(self.order, WIDE):
+                value = row.load(at, WIDE, lanes).to(FLOAT64)
+                self.line.store(at + 1, value)
+                energy += value * value * lead
+            self.short.analyse(self.line, self.order + 1, spectrum)
+        return energy.get().sum()
 
+    def blocks(self) -> Iterator[tuple[Value, Value]]:
+        """Each block and its vectors of bins, with A and B there in the next two buffers."""
+        for first in loop(0, self.bins, self.short.step):
+            block = first // self.short.step
+            for spectrum, bins in zip(self.buffers[:2], self.buffers[2:4], strict=True):
+                self.short.evaluate(spectrum, block, bins)
+            yield block, minimum(self.short.step, self.bins - first) // WIDE
 
-@routine
-def _reciprocal(a: Array, line: Array, buffer: Array, circle: Circle) -> None:
-    """1/A at every bin, or NaN if a pole sits on one."""
-    energy = _evaluate_row(1.0, a, line, buffer, circle)
-    for unused in range(circle.bins, -(-circle.bins // WIDE) * WIDE):
-        buffer[unused // WIDE * WIDE + unused] = energy
-    least = splat(buffer, np.inf)
-    for v in range(-(-circle.bins // WIDE)):
-        power = _power(get(buffer, v))
-        least = minimum(least, power)
-        put(buffer, v, conjugate(get(buffer, v)) * (splat(buffer, 1) / power))
-    store(buffer, len(buffer) - WIDE, least)
-    for lane in range(len(buffer) - WIDE, len(buffer)):
-        if buffer[lane] < POLE_ON_BIN**2 * energy:
-            buffer[0] = np.nan
+    def bin(self, block: Value, v: Value) -> tuple[Value, Complex]:
+        """Where a vector of bins is in `circle`, and its weight in the inverse transform."""
+        point = block * self.short.step + v * WIDE
+        return self.circle.place(point), self._weights[point // WIDE]
 
 
 @kernel
-def _fold(
-    a: Array, b: Array, h0: Array, taps: Array, start: int, stop: int,
-    circle: Circle, line: Array, buffers: Array,
-) -> None:  # fmt: skip
-    inverse, work, sharing = buffers[0], buffers[1], len(b) // len(a)
-    for channel in range(start, stop):
-        if channel == start or channel % sharing == 0:
-            _reciprocal(a[channel // sharing], line, inverse, circle)
-        _evaluate_row(0.0, b[channel], line, work, circle)
-        for v in range(-(-circle.bins // WIDE)):
-            put(work, v, get(work, v) * get(inverse, v) * get(circle.weights, v))
-        _interpolate(work, circle.bins, circle.taps, taps[channel, : circle.period])
-        taps[channel, 0] += h0[channel]
+def _fold(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
+    """A pole on a bin makes the taps NaN."""
+    job = _Job(a_type, b_type, dtype)
+    (a, b), circle = job.buffers[2:4], job.circle
+    for channel in loop(job.start, job.stop):
+        energy, least = job.analyse(channel), variable(constant(math.inf, FLOAT64.vector()))
+        circle.clear(job.bins // circle.lanes, job.long.vectors)
+        for block, vectors in job.blocks():
+            for v in loop(vectors):
+                (at, weight), power = job.bin(block, v), a[v].power()
+                least.set(minimum(power, least.get()))
+                ratio = b[v] * a[v].conjugate() * weight * (1.0 / power)
+                circle.store(at, ratio.to(circle.type))
+        with when((least.get() < energy * POLE_ON_BIN**2).any()):
+            circle.memory[0] = math.nan
+        job.long.gather(circle, 0, circle)
+        job.long.synthesise(circle, job.taps + channel * job.length, job.length)
 
 
 @kernel
-def _fold_backward(
-    dtaps: Array, a: Array, b: Array, da: Array, db: Array, start: int, stop: int,
-    circle: Circle, line: Array, buffers: Array,
-) -> None:  # fmt: skip
-    inverse, work, numerator, total = buffers[0], buffers[1], buffers[2], buffers[3]
-    sharing = len(b) // len(a)
-    for channel in range(start, stop):
-        is_first = channel == start or channel % sharing == 0
-        if is_first:
-            _reciprocal(a[channel // sharing], line, inverse, circle)
-        _evaluate_row(0.0, b[channel], line, numerator, circle)
-        _evaluate(dtaps[channel, : circle.period], work, circle.taps)
-        for v in range(-(-circle.bins // WIDE)):
-            gradient = get(work, v) * conjugate(get(inverse, v) * get(circle.weights, v))
-            term = gradient * conjugate(get(inverse, v) * get(numerator, v))
-            put(total, v, term * -1.0 if is_first else get(total, v) - term)
-            put(work, v, gradient)
-        _interpolate(work, circle.bins, circle.coefficients, line)
-        for j in range(b.shape[1]):
-            db[channel, j] = line[j + 1]
-        if channel + 1 == stop or (channel + 1) % sharing == 0:
-            _interpolate(total, circle.bins, circle.coefficients, line)
-            row = da[channel // sharing]
-            for j in range(len(row)):
-                row[j] = line[j + 1]
+def _fold_backward(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
+    """Each channel writes a row of `da`, also where they share a denominator."""
+    da, db, job = pointer(type_of(a_type)), pointer(type_of(b_type)), _Job(a_type, b_type, dtype)
+    (a, b, a_total, b_total), circle = job.buffers[2:], job.circle
+    for channel in loop(job.start, job.stop):
+        job.analyse(channel)
+        job.long.analyse(job.taps + channel * job.length, job.length, circle)
+        job.long.evaluate(circle, 0, circle)
+        for total in (a_total, b_total):
+            total.clear(0, job.short.vectors)
+        for block, vectors in job.blocks():
+            for v in loop(vectors):
+                (at, weight), inverse = job.bin(block, v), a[v] * (1.0 / a[v].power())
+                on_b = circle.load(at, WIDE).to(FLOAT64) * weight.conjugate() * inverse
+                a[v], b[v] = on_b * inverse * b[v].conjugate() * -1.0, on_b
+            for bins, total in ((a, a_total), (b, b_total)):
+                bins.clear(vectors, job.short.vectors)
+                job.short.gather(bins, block, total)
+        for total, rows in ((a_total, da), (b_total, db)):
+            job.short.synthesise(total, job.line, job.order + 1)
+            for at, lanes in tiles(job.order, WIDE):
+                rows.store(channel * job.order + at, job.line.load(at + 1).to(rows.element), lanes)
 
 
 @kernel
-def _transform(buffer: Array, plan: Plan) -> None:
-    transform(buffer, plan)
+def _transform_blocks(element: Type) -> None:
+    buffer, plan, count = Spectrum(pointer(element)), Transform(pointer(INT64)), integer()
+    for block in loop(count):
+        plan.forward(buffer + block * (plan.size // buffer.lanes))
 
 
-def _as_vectors(values: Array) -> Array:
-    padded = np.pad(values, (0, -len(values) % WIDE)).reshape(-1, WIDE)
-    vectors = aligned((len(padded), 2, WIDE), np.float64)
-    vectors[:, 0], vectors[:, 1] = padded.real, padded.imag
-    return vectors.reshape(-1)
+class _Circle(NamedTuple):
+    table: Tensor  # for each `_Chirp` four numbers, and then the weights and the number of bins
+    space: int  # the bytes that a job needs
+    constants: list[Any]  # the table holds their addresses
 
 
-def _chirp(period: int, count: int) -> Array:
-    half_turns: Array = np.arange(count) ** 2 % (2 * period) / period
-    return np.exp(1j * np.pi * half_turns)
+def _as_vectors(values: NDArray[Any], dtype: torch.dtype) -> Tensor:
+    rows = values.reshape(-1, HOST.vector_bytes // dtype.itemsize)
+    return as_table(np.stack([rows.real, rows.imag], axis=1), dtype)
+
+
+def _chirp(period: int, steps: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.exp(1j * np.pi * (steps**2 % (2 * period) / period)))
+
+
+def _good_size(least: int, dtype: torch.dtype) -> int:
+    return math.prod(choose_shape(least, 1, dtype))
+
+
+@functools.lru_cache(maxsize=4096)
+def _sizes(period: int, order: int, length: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
+    """The bins, in whole vectors; the size of a block's transform and its bins; the long size."""
+    bins, options = (period // 2 // WIDE + 1) * WIDE, []
+    for power in range(2 * bins.bit_length()):
+        size = _good_size(math.ceil(bins / 2 ** (power / 2)) + order + WIDE, torch.float64)
+        step = (size - order) // WIDE * WIDE
+        options.append(((-(-bins // step) + 1) * (size + 32) * math.log2(8 * size), size, step))
+    return bins, *min(options)[1:], _good_size(bins + length - 1, dtype)
 
 
 @functools.lru_cache(maxsize=32)
-def _bluestein(period: int, size: int) -> Evaluator:
-    bins, plan = period // 2 + 1, make_plan(size, 1, 8)
-    chirp = _chirp(period, size)
-    # Negative lags wrap to the end, where the modulus x^size - i turns them by -i.
-    lags = np.concatenate([chirp[:bins].conj(), -1j * chirp[size - bins : 0 : -1].conj()])
-    response = _as_vectors(lags / size)
-    _transform(response, plan)
-    return Evaluator(plan, _as_vectors(chirp), response)
+def _circle(period: int, dtype: torch.dtype, bins: int, short: int, step: int, long: int) -> _Circle:
+    table, constants = [], []
+    for size, block, precision in ((short, step, torch.float64), (long, bins, dtype)):
+        plan, steps = make_plan(size, 1, precision, 0.0, False), np.arange(size)
+        lags = np.arange(0, bins, block)[:, None] + np.where(steps < block, steps, steps - size)
+        chirp = _as_vectors(_chirp(period, steps), precision)
+        responses = _as_vectors(_chirp(period, lags).conj() / size, precision)
+        _transform_blocks(type_of(precision))(responses, plan.table, len(lags))
+        table += [plan.table.data_ptr(), chirp.data_ptr(), responses.data_ptr(), block]
+        constants += [plan, chirp, responses]
+    steps = np.arange(bins)  # those past half the period are conjugates, which count there
+    shares = (2 * steps <= period) * (1 + (2 * steps % period > 0)) / period
+    constants.append(_as_vectors(_chirp(period, steps).conj() * shares, torch.float64))
+    table += [constants[-1].data_ptr(), bins]
+    space = _SHORT_BUFFERS * 16 * (short + WIDE) + 2 * long * dtype.itemsize
+    return _Circle(as_table(np.array(table), torch.int64), space, constants)
 
 
-@functools.lru_cache(maxsize=32)
-def _circle_of_sizes(period: int, short: int, long: int) -> Circle:
-    if not short:
-        direct = Evaluator(make_plan(period, 1, 8, 0.0), np.empty(0), np.empty(0))
-        return Circle(period, direct, direct, period, _as_vectors(np.full(period, 1 / period)))
-    bins = period // 2 + 1  # the others are these bins' conjugates
-    weights = _chirp(period, bins).conj() * 2 / period
-    weights[[0, -1]] /= 2
-    return Circle(
-        period, _bluestein(period, short), _bluestein(period, long), bins, _as_vectors(weights)
-    )
-
-
-def _circle(period: int, order: int, length: int) -> Circle:
-    if period % WIDE**2 == 0 and radices(period // WIDE):
-        return _circle_of_sizes(period, 0, 0)
-    shapes = (choose_shape(period // 2 + count, 1, 8) for count in (order + 1, length))
-    return _circle_of_sizes(period, *(size * columns for size, columns in shapes))
-
-
-def _shortest_period(a: Tensor, period: int) -> int:
-    """Low-order responses that die out long before the period fold alike at a shorter one."""
-    order, shorter = a.shape[1], _SHORTEST_PERIOD
-    while order <= _LOW_ORDER and 3 * shorter <= period:
-        # Even if all poles coincide, this decay leaves less than rounding, in the gradient too.
-        radius = math.exp(-(50 + 5 * order) / shorter)
-        if is_stable(a.detach() / radius ** torch.arange(1.0, order + 1)).all():
-            return shorter
-        shorter *= 2
-    return period
-
-
-def _workspace(circle: Circle, order: int, buffers: int) -> tuple[Array, Array]:
-    size = max(circle.coefficients.plan.size, circle.taps.plan.size)
-    return np.empty(order + 1), runtime.scratch(np.float64, (buffers, 2 * size + WIDE))[0]
+def _launch(a: Tensor, b: Tensor, taps: Tensor, period: int, *gradients: Tensor) -> None:
+    (channels, order), length = b.shape, taps.shape[1]
+    circle = _circle(period, taps.dtype, *_sizes(period, order, length, taps.dtype))
+    code = (_fold_backward if gradients else _fold)(a.dtype, b.dtype, taps.dtype)
+    tensors = *gradients, *map(runtime.dense, (a, b, taps))
+    jobs = threads.split(channels, threads.threads_for(_CYCLES_PER_TAP * channels * period))
+    shared = *tensors, order, channels // len(a), length, circle.table
+    workspace.run(code, shared, jobs, circle.space)
 
 
 def forward(
@@ -236,32 +241,17 @@ def forward(
 ) -> Tensor:
     count = math.gcd(len(a), len(b))
     runtime.expect(denominators=(a, (count, b.shape[1])), direct=(h0, (len(b),)))
-    (channels, order), period = b.shape, _shortest_period(a, period)
-    circle = _circle(period, order, min(length, period))
-    taps = runtime.output((channels, length), dtype, zeroed=length > period)
-    arrays = array(a), array(b), array(h0), array(taps)
-    runtime.run(
-        lambda job: _fold(*arrays, *job, circle, *_workspace(circle, order, 2)),
-        runtime.split(channels, runtime.threads_for(_CYCLES_PER_TAP * channels * period)),
-    )
+    taps = runtime.output((len(b), length), dtype)
+    _launch(a, b, taps, period)
+    taps[:, 0] += h0
     return taps
 
 
 def backward(
     dtaps: Tensor, a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (channels, order), period = b.shape, _shortest_period(a, period)
-    circle = _circle(period, order, min(length, period))
-    jobs = runtime.split(channels, runtime.threads_for(2 * _CYCLES_PER_TAP * channels * period))
-    db, inputs = runtime.output(b.shape, b.dtype), (array(dtaps), array(a), array(b))
-    # Threads that share a denominator each keep their own part of its gradient.
-    overlap = any(start % (channels // len(a)) for start, _ in jobs)
-    da = runtime.output((len(jobs) if overlap else 1, *a.shape), a.dtype, zeroed=overlap)
-    da_parts, db_all = array(da), array(db)
-
-    def work(index: int) -> None:
-        outputs = da_parts[index if overlap else 0], db_all
-        _fold_backward(*inputs, *outputs, *jobs[index], circle, *_workspace(circle, order, 4))
-
-    runtime.run(work, range(len(jobs)))
-    return da.sum(0) if overlap else da[0], db, dtaps[:, 0].to(h0.dtype, copy=True)
+    da, db = runtime.output(b.shape, a.dtype), runtime.output(b.shape, b.dtype)
+    _launch(a, b, dtaps, period, da, db)
+    if len(a) < len(b):
+        da = da.unflatten(0, (len(a), -1)).sum(1)
+    return da, db, dtaps[:, 0].to(h0.dtype, copy=True)
