@@ -1,7 +1,8 @@
 """The rational transfer function layer (Parnichkun et al., 2024)."""
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self, get_args
 
 import torch
@@ -10,15 +11,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from spirula import ops
-from spirula.errors import SpirulaError, check_chance, check_choice, check_count, check_number
-from spirula.layers import rtf_import
+from spirula.errors import SpirulaError, check_choice, check_count, check_number, check_probability
+from spirula.layers import rtf_import, rtf_storage
 from spirula.layers.base import Layer, check_state
 from spirula.layers.state import State
 
 Init = Literal["zeros", "xavier", "montel"]
 Constraint = Literal["stable", "montel", "none"]
 
-_CONSTRAINTS = get_args(Constraint)  # saved weights name theirs by its place here
 _LONGEST_PERIOD = 2**26
 _HIGHEST_CEILING = 12.0  # a filter's gain spans up to exp(2 * ceiling), which float64 must resolve
 
@@ -40,7 +40,6 @@ class RTF(Layer):
 
     in_channels: int
     out_channels: int
-    definition: Tensor
 
     def __init__(
         self,
@@ -67,11 +66,11 @@ class RTF(Layer):
         if not isinstance(bidirectional, bool):
             raise SpirulaError(f"bidirectional must be True or False, not {bidirectional!r}.")
         check_choice("init", init, get_args(Init))
-        check_choice("constraint", constraint, _CONSTRAINTS)
+        check_choice("constraint", constraint, get_args(Constraint))
         if constraint != "stable" and ceiling != 6:
             raise SpirulaError('ceiling applies only to constraint="stable".')
         self.dropout, self.bidirectional, self.init = (
-            check_chance("dropout", dropout),
+            check_probability("dropout", dropout),
             bidirectional,
             init,
         )
@@ -85,8 +84,6 @@ class RTF(Layer):
         self.direct = nn.Parameter(torch.empty(banks * self.d_model))
         if constraint == "stable":
             self.budget = nn.Parameter(torch.empty(banks * self.num_a))
-        # These change what the weights mean but not their shapes, so they are saved with them.
-        self.register_buffer("definition", torch.empty(4, dtype=torch.int64))
         self.reset_parameters()
 
     @torch.no_grad()
@@ -98,7 +95,6 @@ class RTF(Layer):
         self.direct.normal_()
         if self.constraint == "stable":
             self.budget.zero_()
-        self.definition.copy_(torch.tensor(self._definition()))
 
     @torch.no_grad()
     def start_with_long_memory(self, every: int = 1) -> None:
@@ -106,19 +102,22 @@ class RTF(Layer):
 
         From zeros, a weak signal such as a reward takes very long to draw a pole out that far.
         """
+        check_count("every", every)
         if self.constraint != "stable":
             raise SpirulaError('Slow poles need constraint="stable".')
-        spans = torch.logspace(1, math.log2(2 * self.period), len(self.denominator), base=2)
-        spans, is_chosen = spans[torch.randperm(len(spans))], torch.arange(len(spans)) % every == 0
-        poles, first = 1 - 1 / spans, torch.eye(1, self.state_size)
+        # The draws come from the CPU, so that a seed gives the same start on any device.
+        count = len(self.denominator)
+        spans = torch.logspace(1, math.log2(2 * self.period), count, base=2, device="cpu")
+        spans = spans[torch.randperm(count, device="cpu")].double()
+        poles, is_chosen = 1 - 1 / spans, torch.arange(count, device="cpu") % every == 0
         gains = (1 - poles**self.period) * spans.clamp(max=self.period) ** -0.5
-        self.denominator[is_chosen], self.budget[is_chosen] = (
-            -poles.atanh()[is_chosen, None] * first,
-            1.0,
-        )
-        self.numerator[self._spread(is_chosen)] = (
-            self._spread(gains)[self._spread(is_chosen), None] * first
-        )
+        for weight, rows, first in (
+            (self.denominator, is_chosen, -poles.atanh()),
+            (self.numerator, self._spread(is_chosen), self._spread(gains)),
+        ):
+            start = F.pad(first[:, None], (0, self.state_size - 1)).to(weight.dtype)
+            weight.copy_(start.to(weight.device).where(rows[:, None].to(weight.device), weight))
+        self.budget.masked_fill_(is_chosen.to(self.budget.device), 1.0)
 
     @classmethod
     def from_reference(
@@ -142,9 +141,7 @@ class RTF(Layer):
         layer = cls(
             channels, b.shape[1], trunc_len, num_a=num_a, bidirectional=both, constraint="none"
         ).to(b.device, b.dtype)
-        layer.load_state_dict(
-            {"denominator": a, "numerator": b, "direct": h0, "definition": layer.definition}
-        )
+        layer.load_state_dict({"denominator": a, "numerator": b, "direct": h0})
         return layer
 
     @property
@@ -155,18 +152,13 @@ class RTF(Layer):
         """(channels, length): the impulse response. Backward filters follow the forward ones."""
         length = check_count("length", length, 0)
         dtype = ops.working_dtype(dtype or self.numerator.dtype)
+        self._check_device()
         return self._kernel(max(length, 1), dtype)[:, :length]
 
     def coefficients(self) -> tuple[Tensor, Tensor]:
         """(b, a), each (channels, state_size + 1) in float64, for `scipy.signal.lfilter`."""
-        if self.constraint == "stable":
-            weights = self._spread(self.denominator), self._spread(self.budget)
-            b, a = ops.stable_coefficients(
-                *weights, self.numerator, self.direct, self.ceiling, self.period
-            )
-        else:
-            a = self._denominator()
-            b, a = self._recurrence(a, self._folded(a, self.state_size + 1))
+        self._check_device()
+        b, a = self._filters()
         return b, F.pad(a, (1, 0), value=1.0)
 
     def unstable_channels(self) -> Tensor:
@@ -207,49 +199,88 @@ class RTF(Layer):
         sharing = self.d_model // self.num_a
         return shared if sharing == 1 else shared.repeat_interleave(sharing, dim=0)
 
-    def _folded(self, a: Tensor, length: int, dtype: torch.dtype | None = None) -> Tensor:
-        dtype = dtype or ops.wide_dtype(a.device)
-        taps = ops.folded_kernel(a, self.numerator, self.direct, self.period, length, dtype)
+    def _can_recur(self, *inputs: Tensor | None) -> bool:
+        """Whether the CPU's kernels for stable filters of low order apply."""
+        if not ops.can_square(self.numerator, *inputs):
+            return False
+        return self.constraint != "none" or (
+            ops.has_values(self.denominator) and not self.unstable_channels().any()
+        )
+
+    def _filters(self) -> tuple[Tensor, Tensor]:
+        """B, and A without its leading 1, whose impulse responses start with the folded kernel."""
+        if self.constraint == "stable":
+            poles = self._spread(self.denominator), self._spread(self.budget)
+            return ops.stable_coefficients(
+                *poles, self.numerator, self.direct, self.ceiling, self.period
+            )
+        a = ops.widen(self._spread(self._denominator()))
+        b = ops.folded_numerator(a, self.numerator, self.direct, self.period, self._can_recur())
+        return self._checked(b), a
+
+    def _folded(self, length: int, dtype: torch.dtype) -> Tensor:
+        weights = self._denominator(), self.numerator, self.direct
+        return self._checked(ops.folded_kernel(*weights, self.period, length, dtype))
+
+    def _checked(self, rows: Tensor) -> Tensor:
         # Off the CPU this check would stall training, and the NaN reaches the loss anyway.
-        if self.constraint == "none" and (taps.is_cpu or not taps.requires_grad):
+        if self.constraint == "none" and (rows.is_cpu or not rows.requires_grad):
             _refuse(
-                taps[:, 0].isnan(),
+                rows[:, 0].isnan(),
                 "have no kernel: a weight is not finite, or a pole lies on the unit circle at one "
                 f"of the {self.period} FFT bins.",
             )
-        return taps
+        return rows
 
-    def _recurrence(self, a: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
-        """The filters whose impulse responses start with the folded kernel."""
-        a = ops.widen(self._spread(a))
-        return ops.times_denominator(taps[:, : self.state_size + 1], a), a
+    def _check_device(self, x: Tensor | None = None) -> None:
+        """On a device without float64, refuse the filters that float32 would get wrong."""
+        device = (self.direct if x is None else x).device
+        if ops.wide_dtype(device) == torch.float64 or not ops.has_values(self.direct):
+            return
+        b, a = self._with(self.state_dict())._filters()
+        advice = f"need float64, which {device.type} lacks. Run this model on the CPU."
+        _refuse(~ops.is_well_conditioned(a), f"have slow poles. They {advice}")
+        if x is not None and x.numel() and ops.has_values(x):
+            is_offset = (x.mean(1).abs() > 100 * x.std(1, correction=0)).any(0).cpu()
+            cancels = ~ops.safe_in_float32(b, a) & is_offset.repeat(1 + self.bidirectional)
+            _refuse(cancels, f"remove a large offset. They {advice}")
 
     def _kernel(self, length: int, dtype: torch.dtype, steps: Tensor | None = None) -> Tensor:
         """`steps` counts how far rows really get from rest, if not `length`."""
-        a = self._denominator()
-        if length <= self.period:
-            return self._folded(a, length, dtype)
-        if self.constraint != "none":
-            b, a = self._recurrence(a, self._folded(a, self.state_size + 1))
-            return ops.impulse_response(b, a, length).to(dtype)
-        unstable, taps = self.unstable_channels(), self._folded(a, self.period)
+        # Imported filters may be sharper than any stable one, and then the bins lose digits.
+        is_imported = self.constraint == "none" and self.denominator.dtype == torch.float64
+        if length <= self.period and not (is_imported and self._can_recur()):
+            return self._folded(length, dtype)
+        if self.constraint != "none" or self._can_recur():
+            return ops.impulse_response(*self._filters(), length).to(dtype)
+        unstable = self.unstable_channels()
         self.check_reach(
             unstable, unstable.new_tensor(length, dtype=torch.int64) if steps is None else steps
         )
-        tail = ops.impulse_response(*without(unstable, *self._recurrence(a, taps)), length)[
-            :, self.period :
-        ]
-        return torch.cat([taps, tail], dim=1).to(dtype)
+        tail = ops.impulse_response(*without(unstable, *self._filters()), length)[:, self.period :]
+        return torch.cat([self._folded(self.period, tail.dtype), tail], dim=1).to(dtype)
 
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
-        batch, time, channels = x.shape
-        steps = None
+        self._check_device(x)
+        drops = self.training and self.dropout > 0
+        can_recur = not drops and self._can_recur(x, lengths, reset)
+        sizes = x.shape, self.state_size, 1 + self.bidirectional, self.period
+        if can_recur and ops.recurrence_is_faster(*sizes):
+            return ops.filter_from_rest(x, *self._filters(), lengths, reset)
+
+        (batch, time, channels), steps = x.shape, None
         if self.constraint == "none" and time > self.period:
             steps = ops.ages(x.new_zeros(batch, dtype=torch.int64), time, lengths, reset)
-        taps = self._kernel(max(time, 1), ops.working_dtype(x.dtype), steps)
-        if self.training and self.dropout:
-            taps = F.dropout(taps, self.dropout)
-        return ops.convolve(x, taps.view(-1, channels, taps.shape[1]), lengths, reset)
+
+        def make_taps(dtype: torch.dtype) -> Tensor:
+            taps = self._kernel(max(time, 1), dtype, steps)
+            return (F.dropout(taps, self.dropout) if drops else taps).unflatten(0, (-1, channels))
+
+        if (y := ops.convolve_unless_blurred(x, make_taps, lengths, reset)) is not None:
+            return y
+        if can_recur and x.dtype != torch.float64 and ops.has_values(x):
+            return ops.filter_from_rest(x, *self._filters(), lengths, reset)
+        return ops.convolve(x, make_taps(ops.wide_dtype(x.device)), lengths, reset)
 
     def _state_shapes(self, batch_size: int) -> list[tuple[int, ...]]:
         """The filters' state. Without a constraint, also the latest inputs and their count."""
@@ -269,9 +300,10 @@ class RTF(Layer):
         self, x: Tensor, state: State, lengths: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, State]:
         check_state(state, *self._state_shapes(x.shape[0]))
-        b, a = self.coefficients()
+        self._check_device(x)
+        b, a = self._filters()
         if self.constraint != "none":
-            y, memory = ops.recur(x, b, a[:, 1:], state[0], lengths, reset)
+            y, memory = ops.recur(x, b, a, state[0], lengths, reset)
             return y, (memory,)
 
         # An unstable recurrence amplifies its own rounding, so those channels convolve instead.
@@ -279,38 +311,80 @@ class RTF(Layer):
         unstable, past = self.unstable_channels(), self.period - 1
         steps = ops.ages(age, x.shape[1], lengths, reset)
         self.check_reach(unstable, steps)
-        b, a = without(unstable, b, a[:, 1:])
+        b, a = without(unstable, b, a)
         y, memory = ops.recur(x, b, a, memory, lengths, reset)
-        joined = torch.cat([history, ops.widen(x)], dim=1)
+        inputs = torch.cat([history, ops.widen(x)], dim=1)
         if not ops.has_values(unstable) or unstable.any():
-            taps = F.pad(self._folded(self.denominator, self.period), (0, x.shape[1] - 1))
+            taps = F.pad(self._folded(self.period, b.dtype), (0, x.shape[1] - 1))
             masks = (
                 None if lengths is None else lengths + past,
                 None if reset is None else F.pad(reset, (past, 0)),
             )
-            convolved = ops.convolve(joined, taps[None], *masks)[:, past:]
+            convolved = ops.convolve(inputs, taps[None], *masks)[:, past:]
             y = torch.where(unstable, convolved.to(x.dtype), y)
-        return y, (memory, ops.recent(joined, past, lengths, steps[:, -1]), steps[:, -1])
+        return y, (memory, ops.recent(inputs, past, lengths, steps[:, -1]), steps[:, -1])
 
     def _branch(self, x: Tensor, state: State) -> Tensor:
         # The output is linear in the input: its echo of the past, plus the first tap's share.
         echo = self._chunk(x.new_zeros(x.shape[0], 1, self.d_model), state, None, None)[0]
-        return echo + x * self._kernel(1, ops.working_dtype(x.dtype))[:, 0].to(x.dtype)
+        return echo + x * self._filters()[0][:, 0].to(x.dtype)
 
-    def _definition(self) -> list[int]:
-        constraint = _CONSTRAINTS.index(self.constraint)
-        return [self.period, constraint, round(self.ceiling * 1e9), int(self.bidirectional)]
+    def _with(self, weights: Mapping[str, Tensor]) -> Self:
+        """A layer like this one, on the CPU, with other weights."""
+        layer = copy.copy(self)
+        layer._parameters = {
+            name: nn.Parameter(weights[name].detach().cpu(), requires_grad=False)
+            for name in self._parameters
+        }
+        return layer
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        saved = state_dict.get(prefix + "definition")
-        if saved is not None and (found := saved.tolist()) != self._definition():
-            period, constraint, ceiling, both = found
-            raise SpirulaError(
-                f"These weights belong to an RTF with trunc_len={period}, ceiling={ceiling / 1e9}, "
-                f"constraint={_CONSTRAINTS[int(constraint)]!r} and bidirectional={bool(both)}. "
-                f"In RTF({self.extra_repr()}, ceiling={self.ceiling}) they would be other filters."
-            )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast leaves the weights as wide as their poles need."""
+        asked = fn(self.direct.detach().new_empty(0))
+        dtype = self._narrowest(dict(self.named_parameters(recurse=False)), asked)
+        if dtype == asked.dtype:
+            return super()._apply(fn, recurse)
+        return super()._apply(lambda weight: weight.to(dtype).to(asked.device), recurse)
+
+    def _narrowest(self, weights: Mapping[str, Tensor], asked: Tensor) -> torch.dtype:
+        def is_safe() -> bool:
+            layer = self._with(weights)
+            if layer.unstable_channels().any():
+                return False
+            return bool(ops.safe_in_float32(*layer._filters()).all())
+
+        return rtf_storage.narrowest_type(weights, asked, is_safe)
+
+    def _definition(self) -> rtf_storage.Definition:
+        return rtf_storage.Definition(
+            self.period, self.constraint, self.ceiling, self.bidirectional
+        )
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # It is no buffer, as averaging those in place would wear it away.
+        destination[prefix + "definition"] = self._definition().as_tensor()
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        state_dict = dict(state_dict)
+        if (saved := state_dict.pop(prefix + "definition", None)) is not None:
+            self._definition().check(saved, f"RTF({self.extra_repr()}, ceiling={self.ceiling})")
+        own = dict(self.named_parameters(recurse=False))
+        given = {name: state_dict.get(prefix + name) for name in own}
+        fitting = {
+            name: x
+            for name, x in given.items()
+            if isinstance(x, Tensor) and x.shape == own[name].shape
+        }
+        if len(fitting) == len(own) and not local_metadata.get("assign_to_params_buffers"):
+            dtype = self._narrowest(fitting, self.direct)
+            if dtype != self.direct.dtype:
+                super()._apply(lambda weight: weight.to(dtype))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
 
 def without(channels: Tensor, b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,9 @@ from spirula.errors import SpirulaError, check_count
 
 Weights = tuple[Tensor, Tensor, Tensor]
 
+_ROUNDS = 4  # of refinement: a sharp filter's response has the rounding of its own recurrence
+_HORIZON = 8192  # the taps over which an imported filter is checked
+
 
 def split_reference(state_dict: Mapping[str, Tensor], bidirectional: bool) -> Weights:
     """The authors' layer stacks its denominators on its numerators, in one tensor."""
@@ -44,23 +47,33 @@ def fold_coefficients(b: ArrayLike, a: ArrayLike, trunc_len: int) -> Weights:
     top, bottom = torch.broadcast_tensors(
         *(F.pad(part, (0, order + 1 - part.shape[1])) / bottom[:, :1] for part in (top, bottom))
     )
-    poles, taps = bottom[:, 1:], ops.impulse_response(top, bottom[:, 1:], period)
-    # Around the circle, A times the kernel is the numerator plus what wraps in from the last taps.
-    last = F.pad(taps[:, -order:], (0, order + 1))
-    wrapped = ops.convolve(last.T[None], F.pad(bottom, (0, order))[None])[0, order:].T
-    whole = top + wrapped
-    h0 = whole[:, 0]
-    numerator = whole[:, 1:] - h0[:, None] * poles
+    poles, is_stable = bottom[:, 1:], ops.is_stable(bottom[:, 1:])
+    whole, missing = torch.zeros_like(top), top
+    for _ in range(_ROUNDS):
+        whole = whole + _unfold(missing, bottom, period)
+        h0 = whole[:, 0]
+        numerator = whole[:, 1:] - h0[:, None] * poles
+        missing = top - ops.folded_numerator(poles, numerator, h0, period, bool(is_stable.all()))
+        if not (is_stable.all() and ops.can_square(poles)):
+            break  # the fold is then no more exact than its inverse
 
-    kernel = ops.folded_kernel(poles, numerator, h0, period, period, taps.dtype)
     # A growing response drowns its first taps in rounding, so those are the ones to check.
-    lost = ~((kernel - taps)[:, : order + 1].norm(dim=1) <= 1e-4 * taps[:, : order + 1].norm(dim=1))
-    if lost.any():
+    error, taps = (ops.impulse_response(b, poles, order + _HORIZON) for b in (missing, top))
+    is_past = ~is_stable[:, None] & (torch.arange(taps.shape[1], device=taps.device) > order)
+    error, taps = (response.masked_fill(is_past, 0).norm(dim=1) for response in (error, taps))
+    if (lost := ~(error <= 1e-4 * taps)).any():
         raise SpirulaError(
             f"Filters {lost.nonzero()[:, 0].tolist()} cannot be folded at {period} steps: they "
             "grow too fast, or have a pole too close to the unit circle at an FFT bin."
         )
     return poles, numerator, h0
+
+
+def _unfold(b: Tensor, a: Tensor, period: int) -> Tensor:
+    """Around the circle, A times the kernel is b plus what wraps in from the last taps."""
+    order = a.shape[1] - 1
+    last = F.pad(ops.impulse_response(b, a[:, 1:], period)[:, -order:], (0, order + 1))
+    return b + ops.convolve(last.T[None], F.pad(a, (0, order))[None])[0, order:].T
 
 
 def _polynomials(name: str, values: ArrayLike) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from types import ModuleType
@@ -102,6 +102,32 @@ def on_triton(module: str, like: ModuleType) -> dict[str, Any]:
     return {"forward": lazy("forward"), "backward": lazy("backward")}
 
 
+def is_on_cpu(*arguments: Any) -> bool:
+    """Whether an op would take its CPU kernels for these arguments."""
+    return choose("", arguments) is Route.NUMBA
+
+
+def dispatched(
+    reference: Function,
+    routes: Mapping[Route, Callable[..., Any]],
+    limits: Mapping[Route, Callable[..., bool]] | None = None,
+) -> Function:
+    """An op that picks among its `routes` at each call, and is its reference where it has none.
+
+    `limits` tell from the arguments whether a route can take them.
+    """
+    name, tests = reference.__name__, dict(limits or {})
+
+    def takes(route: Route, arguments: Sequence[Any]) -> bool:
+        return route in routes and (route not in tests or tests[route](*arguments))
+
+    def op(*arguments: Any) -> Any:
+        route = choose(name, arguments, takes(Route.TRITON, arguments))
+        return (routes[route] if takes(route, arguments) else reference)(*arguments)
+
+    return cast(Function, op)
+
+
 def tuned(
     reference: Function, forward: Callable[..., Any], backward: Callable[..., Any], **traits: Any
 ) -> Function:
@@ -123,16 +149,19 @@ def make_autograd_op(
     differentiable: int,
     outputs_like: Callable[..., Any],
     keeps: bool = False,
+    saves_output: bool = True,
 ) -> Function:
     """Make a pair of kernels differentiable and compilable. Second derivatives use the reference.
 
     The first `differentiable` arguments have gradients. `backward` takes the outputs' gradients
     and then the arguments. `outputs_like` tells the compiler the shapes. A kernel that `keeps`
-    returns its output and a memo, and `backward` takes both before the arguments.
+    returns its output and a memo, and `backward` takes both before the arguments. Without
+    `saves_output` it takes only the memo, and callers may change the output in place.
     """
+    kept = keeps * (1 + saves_output)
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = (*output, *inputs) if keeps else inputs
+        values = (*output[-kept:], *inputs) if keeps else inputs
         if keeps:
             ctx.mark_non_differentiable(output[1])
             ctx.set_materialize_grads(False)
@@ -159,7 +188,7 @@ def make_autograd_op(
                 return padded(ctx, [None] * differentiable)
             is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
             if torch.is_grad_enabled() or is_batched or is_transformed():
-                return padded(ctx, through_reference(values[2 * keeps :], gradients))
+                return padded(ctx, through_reference(values[kept:], gradients))
             return padded(ctx, backward(*gradients, *values))
 
     def through_reference(arguments: list[Any], gradients: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spirula.ops.cpu import coefficients, convolution, denominator, poles, recurrence
+from spirula.ops import blur
+from spirula.ops.cpu import coefficients, convolution, denominator, from_rest, poles, recurrence
 from spirula.ops.cpu import folded_kernel as folding
 from spirula.ops.cpu import folded_numerator as squaring
 from spirula.ops.cpu.runtime import expect
-from spirula.ops.dispatch import Route, choose, make_autograd_op, on_triton, tuned
+from spirula.ops.dispatch import Route, dispatched, is_on_cpu, make_autograd_op, on_triton, tuned
 from spirula.ops.portable import convolution as by_fft
 from spirula.ops.portable import filters as portable
-from spirula.ops.precision import cast, widen, working, working_dtype
+from spirula.ops.precision import cast, widen, working
 from spirula.ops.reference import filters as reference
 
 MONTEL_BOUND = 1 - 1e-4  # far enough from 1 to survive rounding to float32
@@ -23,43 +24,67 @@ MONTEL_BOUND = 1 - 1e-4  # far enough from 1 to survive rounding to float32
 _MOST_STEPPED_UP, _MOST_RECURRED = 4096, 1024  # the orders that a Triton program's registers hold
 
 
-def _routes(
+def _kernels(
     plain: Callable[..., Any], cpu: ModuleType, **traits: Any
 ) -> dict[Route, Callable[..., Any]]:
-    """An op's reference, and its kernels in the files of one name under `cpu/` and `gpu/`."""
+    """An op's kernels, in the files of one name under `cpu/` and `gpu/`."""
+    triton = on_triton(cpu.__name__.split(".")[-1], cpu)
     return {
-        Route.REFERENCE: plain,
         Route.NUMBA: make_autograd_op("cpu", plain, cpu.forward, cpu.backward, **traits),
-        Route.TRITON: make_autograd_op(
-            "triton", plain, **on_triton(cpu.__name__.split(".")[-1], cpu), **traits
-        ),
+        Route.TRITON: make_autograd_op("triton", plain, **triton, **traits),
     }
 
 
-def _convolve_any_type(
-    x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
-) -> Tensor:
-    return cast(reference.convolve(working(x), taps, lengths, reset), x.dtype)
+def _like_x(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
 
 
-_LIKE_X: dict[str, Any] = {"differentiable": 2, "outputs_like": lambda x, *_: x.new_empty(x.shape)}
-_CONVOLVE = _routes(_convolve_any_type, convolution, **_LIKE_X) | {
-    Route.TORCH: make_autograd_op(
-        "torch", _convolve_any_type, by_fft.forward, by_fft.backward, **_LIKE_X
-    )
-}
-_STABLE_DENOMINATOR = _routes(
+_stable_denominator = dispatched(
     reference.stable_denominator,
-    denominator,
-    differentiable=2,
-    outputs_like=lambda raw, *_: raw.new_empty(raw.shape, dtype=torch.float64),
-) | {Route.TORCH: portable.stable_denominator}
-_RECUR = _routes(
-    reference.recur,
-    recurrence,
-    differentiable=4,
-    outputs_like=lambda x, b, a, state, *_: (x.new_empty(x.shape), state.new_empty(state.shape)),
-) | {Route.TORCH: portable.recur}
+    _kernels(
+        reference.stable_denominator,
+        denominator,
+        differentiable=2,
+        outputs_like=lambda raw, *_: raw.new_empty(raw.shape, dtype=torch.float64),
+    )
+    | {Route.TORCH: portable.stable_denominator},
+    {Route.TRITON: lambda raw, *_: raw.shape[1] <= _MOST_STEPPED_UP},
+)
+
+
+def stable_denominator(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
+    """(count, order) with all poles inside the circle, from any raw values and budget logits."""
+    return _stable_denominator(working(raw), working(logits), ceiling)
+
+
+def montel_denominator(raw: Tensor) -> Tensor:
+    """(count, order) with an absolute sum under 1, which is enough for stability."""
+    raw = widen(raw)
+    return reference.shrink_into(raw, raw.new_full((1, 1), MONTEL_BOUND))
+
+
+def is_stable(a: Tensor) -> Tensor:
+    """(count,): whether each denominator's poles are all inside the unit circle."""
+    is_eager = is_on_cpu(a) and not torch.compiler.is_compiling()
+    return poles.is_stable(a.detach()) if is_eager else reference.is_stable(a)
+
+
+def is_well_conditioned(a: Tensor) -> Tensor:
+    """(count,), on the CPU: whether float32 holds each denominator's poles within the law."""
+    return poles.is_well_conditioned(a.detach().cpu())
+
+
+def safe_in_float32(b: Tensor, a: Tensor) -> Tensor:
+    """(channels,): which filters obey the law in float32, in direct form I or transposed form II.
+
+    Both forms round before the poles. So an error is at most the rounding times |A| |1/A|, in
+    absolute sums, of a broadband output. An input's offset must not cancel in B either, as its
+    rounding would stay. b is (channels, order + 1), and a may have its leading 1 or not.
+    """
+    b, a = b.detach(), a.detach()[:, a.shape[1] + 1 - b.shape[1] :]
+    return poles.safe_in_float32(b.cpu(), a.cpu()).to(a.device)
+
+
 _folded_kernel = tuned(
     reference.folded_kernel,
     folding.forward,
@@ -67,6 +92,20 @@ _folded_kernel = tuned(
     differentiable=3,
     outputs_like=lambda a, b, *rest: b.new_empty((b.shape[0], rest[2]), dtype=rest[3]),
 )
+
+
+def folded_kernel(
+    a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
+) -> Tensor:
+    """(channels, length): the impulse response of B/A + h0, wrapped around an even period."""
+    return _folded_kernel(working(a), working(b), working(h0), period, length, dtype)
+
+
+def can_square(numerator: Tensor, *others: Tensor | None) -> bool:
+    """Whether the CPU's kernels for low orders take stable filters with these tensors."""
+    return numerator.shape[1] <= squaring.HIGHEST_ORDER and is_on_cpu(numerator, *others)
+
+
 _folded_numerator = make_autograd_op(
     "cpu",
     reference.folded_numerator,
@@ -75,6 +114,22 @@ _folded_numerator = make_autograd_op(
     differentiable=3,
     outputs_like=lambda a, *_: a.new_empty((a.shape[0], a.shape[1] + 1)),
 )
+
+
+def folded_numerator(
+    a: Tensor, numerator: Tensor, direct: Tensor, period: int, all_stable: bool = True
+) -> Tensor:
+    """b (channels, order + 1), such that the response of B/A starts with the folded kernel.
+
+    a and `numerator` are (channels, order). A row is NaN if a pole lies on one of the bins.
+    """
+    a, numerator, direct = widen(a), working(numerator), working(direct)
+    if all_stable and can_square(numerator, a, direct):
+        return _folded_numerator(a, numerator, direct, period)
+    taps = folded_kernel(a, numerator, direct, period, a.shape[1] + 1, a.dtype)
+    return reference.times_denominator(taps, a)
+
+
 _stable_coefficients = make_autograd_op(
     "cpu",
     reference.stable_coefficients,
@@ -100,85 +155,114 @@ def stable_coefficients(
         b (channels, order + 1), and a (channels, order) without its leading 1, in float64.
     """
     weights = working(raw), working(logits), working(numerator), working(direct)
-    if _can_square(weights):
+    if can_square(*weights):
         return _stable_coefficients(*weights, ceiling, period)
     a = stable_denominator(raw, logits, ceiling)
     return folded_numerator(a, numerator, direct, period), a
 
 
-def folded_numerator(
-    a: Tensor, numerator: Tensor, direct: Tensor, period: int, all_stable: bool = True
-) -> Tensor:
-    """b (channels, order + 1), such that the response of B/A starts with the folded kernel."""
-    weights = widen(a), working(numerator), working(direct)
-    if all_stable and _can_square(weights):
-        return _folded_numerator(*weights, period)
-    return times_denominator(folded_kernel(*weights, period, a.shape[1] + 1, weights[0].dtype), a)
+def _guarded(family: str, *kernels: Any) -> Callable[..., Tensor]:
+    return make_autograd_op(
+        family,
+        reference.convolve,
+        **blur.guarded(*kernels),
+        differentiable=2,
+        outputs_like=lambda x, *_: (_like_x(x), x.new_empty((), dtype=torch.bool, device="cpu")),
+        keeps=True,
+        saves_output=False,
+    )
 
 
-def _can_square(weights: tuple[Tensor, ...]) -> bool:
-    return weights[0].shape[1] <= squaring.HIGHEST_ORDER and choose("", weights) is Route.NUMBA
-
-
-def safe_in_float32(b: Tensor, a: Tensor) -> Tensor:
-    """(channels,): which filters obey the law in float32, in direct form I or transposed form II.
-
-    Both forms round before the poles. So an error is at most the rounding times |A| |1/A|, in
-    absolute sums, of a broadband output. An input's offset must not cancel in B either, as its
-    rounding would stay. b is (channels, order + 1), and a may have its leading 1 or not.
-    """
-    b, a = b.detach(), a.detach()[:, a.shape[1] + 1 - b.shape[1] :]
-    return poles.safe_in_float32(b.cpu(), a.cpu()).to(a.device)
-
-
-def stable_denominator(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
-    """(count, order) with all poles inside the circle, from any raw values and budget logits."""
-    given = working(raw), working(logits), ceiling
-    route = choose("stable_denominator", given, raw.shape[1] <= _MOST_STEPPED_UP)
-    a: Tensor = _STABLE_DENOMINATOR[route](*given)
-    return a
-
-
-def montel_denominator(raw: Tensor) -> Tensor:
-    """(count, order) with an absolute sum under 1, which is enough for stability."""
-    raw = widen(raw)
-    return reference.shrink_into(raw, raw.new_full((1, 1), MONTEL_BOUND))
-
-
-def is_stable(a: Tensor) -> Tensor:
-    """(count,): whether each denominator's poles are all inside the unit circle."""
-    eager = choose("is_stable", [a]) is Route.NUMBA and not torch.compiler.is_compiling()
-    if eager:
-        return poles.is_stable(a.detach())
-    return reference.is_stable(a)
-
-
-def folded_kernel(
-    a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
-) -> Tensor:
-    """(channels, length): the impulse response of B/A + h0, wrapped around an even period."""
-    return _folded_kernel(working(a), working(b), working(h0), period, length, dtype)
+_on_cpu = _guarded("cpu", convolution.checked_forward, convolution.backward, convolution)
+_on_gpu = on_triton("convolution", convolution)
+_convolve = dispatched(
+    reference.convolve,
+    {
+        Route.NUMBA: lambda x, *rest: _on_cpu(working(x), *rest),
+        Route.TORCH: _guarded("torch", blur.checked(by_fft.forward), by_fft.backward, by_fft),
+        Route.TRITON: _guarded(
+            "triton", blur.checked(_on_gpu["forward"]), _on_gpu["backward"], by_fft
+        ),
+    },
+    {
+        Route.TORCH: lambda x, taps, lengths, reset: reset is None,
+        Route.TRITON: lambda x, taps, lengths, reset: reset is None and x.dtype != torch.float64,
+    },
+)
 
 
 def convolve(
     x: Tensor, taps: Tensor, lengths: Tensor | None = None, reset: Tensor | None = None
 ) -> Tensor:
-    """x (batch, time, channels) with taps (directions, channels, time), from rest."""
+    """x (batch, time, channels) with taps (directions, channels, time), from rest.
+
+    Every prefix is exact on its own scale, as far as the taps are. So give them in float64.
+    """
     if x.numel() == 0:
         return x * taps.sum().to(x.dtype)
-    taps = cast(taps, working_dtype(x.dtype))
-    route = choose(
-        "convolve", (x, taps, lengths, reset), reset is None and x.dtype != torch.float64
+    _check_convolution(x, taps, lengths, reset)
+    return cast(_convolve(x, working(taps), lengths, reset), x.dtype)
+
+
+def _check_convolution(
+    x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> None:
+    expect(
+        taps=(taps, (min(taps.shape[0], 2) or 1, x.shape[2], x.shape[1])),
+        lengths=(lengths, x.shape[:1]),
+        reset=(reset, x.shape[:2]),
     )
-    if route is Route.TORCH and reset is not None:
-        route = Route.REFERENCE
-    if route is not Route.NUMBA:
-        expect(
-            taps=(taps, (min(len(taps), 2), x.shape[2], x.shape[1])), lengths=(lengths, x.shape[:1])
-        )
-    return cast(
-        _CONVOLVE[route](working(x) if route is Route.NUMBA else x, taps, lengths, reset), x.dtype
+
+
+class _Blurred(Exception):
+    """It stops an op before autograd records it."""
+
+
+def _sharp_forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+    y, is_blurred = convolution.checked_forward(x, taps, lengths, reset)
+    if is_blurred:
+        raise _Blurred
+    return y
+
+
+_convolve_sharp = make_autograd_op(
+    "sharp",
+    reference.convolve,
+    _sharp_forward,
+    convolution.backward,
+    differentiable=2,
+    outputs_like=_like_x,
+)
+
+
+def convolve_unless_blurred(
+    x: Tensor, make_taps: Callable[[torch.dtype], Tensor], lengths: Tensor | None,
+    reset: Tensor | None,
+) -> Tensor | None:  # fmt: skip
+    """`convolve` with taps in float32, which cost less to make, or None if they will not do."""
+    if x.dtype == torch.float64 or torch.compiler.is_compiling():
+        return None
+    if not is_on_cpu(x, lengths, reset) or x.numel() == 0:
+        return None
+    _check_convolution(x, taps := make_taps(torch.float32), lengths, reset)
+    try:
+        op = _convolve_sharp if is_on_cpu(taps) else convolve
+        return cast(op(working(x), taps, lengths, reset), x.dtype)
+    except _Blurred:
+        return None
+
+
+_recur = dispatched(
+    reference.recur,
+    _kernels(
+        reference.recur,
+        recurrence,
+        differentiable=4,
+        outputs_like=lambda x, b, a, state, *_: (_like_x(x), _like_x(state)),
     )
+    | {Route.TORCH: portable.recur},
+    {Route.TRITON: lambda x, b, a, *_: a.shape[1] <= _MOST_RECURRED},
+)
 
 
 def recur(
@@ -192,20 +276,42 @@ def recur(
     """Filter x (batch, time, channels) by B/A on from a state (batch, order, channels)."""
     if x.numel() == 0:
         return x * b.sum().to(x.dtype), state
-    b, a, state = map(widen, (b, a, state))
-    given = working(x), b, a, state, lengths, reset
-    y, state = _RECUR[choose("recur", given, a.shape[1] <= _MOST_RECURRED)](*given)
+    y, state = _recur(working(x), widen(b), widen(a), widen(state), lengths, reset)
     return cast(y, x.dtype), state
 
 
-def impulse_response(b: Tensor, a: Tensor, length: int) -> Tensor:
-    """(channels, length) of B/A."""
+def impulse_response(
+    b: Tensor, a: Tensor, length: int, by: Callable[..., tuple[Tensor, Tensor]] = recur
+) -> Tensor:
+    """(channels, length) of B/A, `by` any form of the recurrence."""
     channels, order = a.shape
     impulse = F.pad(b.new_ones(1, 1, channels), (0, 0, 0, length - 1))
-    return recur(impulse, b, a, b.new_zeros(1, order, channels))[0][0].T
+    return by(impulse, b, a, b.new_zeros(1, order, channels), None, None)[0][0].T
 
 
-def times_denominator(taps: Tensor, a: Tensor) -> Tensor:
-    """(channels, order + 1): the first terms of A times taps (channels, order + 1)."""
-    monic = F.pad(widen(a), (1, 0), value=1.0)
-    return convolve(taps.T[None], monic[None])[0].T
+def _convolve_with_response(
+    x: Tensor, b: Tensor, a: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> Tensor:
+    taps = impulse_response(b, a, x.shape[1], by=portable.recur)
+    return reference.convolve(x, taps.unflatten(0, (-1, x.shape[2])), lengths, reset)
+
+
+_filter_from_rest = tuned(
+    _convolve_with_response,
+    from_rest.forward,
+    from_rest.backward,
+    differentiable=3,
+    outputs_like=_like_x,
+)
+
+
+def filter_from_rest(
+    x: Tensor, b: Tensor, a: Tensor, lengths: Tensor | None = None, reset: Tensor | None = None
+) -> Tensor:
+    """`convolve` with the responses of stable filters B/A, by their recurrence.
+
+    b is (directions * channels, order + 1), and a (directions * channels, order).
+    """
+    if x.numel() == 0:
+        return x * b.sum().to(x.dtype)
+    return cast(_filter_from_rest(working(x), widen(b), widen(a), lengths, reset), x.dtype)

@@ -24,3 +24,8 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 
 def widen(x: Tensor) -> Tensor:
     return cast(x, wide_dtype(x.device))
+
+
+def in_float64(x: Tensor) -> Tensor:
+    """On its own device if that has float64, and otherwise on the CPU."""
+    return (x if wide_dtype(x.device) == torch.float64 else x.cpu()).double()

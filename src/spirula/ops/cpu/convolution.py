@@ -27,6 +27,7 @@ from spirula.ops.codegen import (
     kernel,
     local,
     loop,
+    maximum,
     minimum,
     otherwise,
     pointer,
@@ -112,7 +113,9 @@ class _Job:
         self.low, self.high, space = integer(), integer(), pointer(element)
         self.pitch, self.vectors = self.plan.size + _GAP, self.plan.size // self.lanes
         self.points = self.plan.columns * self.vectors
-        room = self.pitch * where(self.high - self.low > self.lanes // 4, self.lanes, self.lanes // 4)
+        room = self.pitch * where(
+            self.high - self.low > self.lanes // 4, self.lanes, self.lanes // 4
+        )
         room = where(room < self.pitch * self.plan.columns, self.pitch * self.plan.columns, room)
         self.lines = [space + (_GAP + copy * room) for copy in range(copies)]
         self._buffers = Spectrum(space + (_GAP + copies * room))
@@ -199,18 +202,21 @@ class _BlurCheck:
         job, self._gains[line] = self._job, 0
         for way in loop(job.ways):
             taps = job.taps + (way * job.channels + channel) * job.time
-            self._gains[line] = self._gains[line] + self._energy(taps, minimum(job.time, job.plan.size))
+            self._gains[line] = self._gains[line] + self._energy(
+                taps, minimum(job.time, job.plan.size)
+            )
 
     def add_input(self, line: Value, x: Pointer, length: Value) -> None:
         self._inputs[line] = self._energy(x, length) * self._gains[line]
 
     def add_output(self, line: Value, y: Pointer, length: Value) -> None:
-        """The windows are those of `blur.windows`."""
         start, window = variable(0), variable(0)
         total, least = variable(self._inputs[line]), variable(constant(math.inf, FLOAT64))
         for _ in loop(_MOST_WINDOWS):
             with when(start.get() < length):
-                stop = blur.window_end(start.get(), length, minimum, where)
+                widest = maximum(blur.HEAD, length // blur.PARTS)
+                stop = minimum(maximum(blur.HEAD, start.get() * blur.GROWTH), start.get() + widest)
+                stop = where(length - stop < blur.HEAD, length, stop)
                 energy = self._energy(y + start.get(), stop - start.get())
                 mean = energy / (stop - start.get()).to(FLOAT64)
                 self._sums[window.get()] = self._sums[window.get()] + mean
@@ -227,7 +233,9 @@ class _BlurCheck:
         is_open = variable(self._job.ways > 0)
         for window in loop(_MOST_WINDOWS):
             is_open.set(is_open.get() & (self._sums[window] < math.inf))
-            self._require(~is_open.get() | (self._noise.get() * self._floors[0] <= self._sums[window]))
+            self._require(
+                ~is_open.get() | (self._noise.get() * self._floors[0] <= self._sums[window])
+            )
 
 
 @kernel
@@ -324,7 +332,11 @@ def _schedule(
 
 
 def _run(
-    signals: list[Tensor], taps: Tensor, group: Segments, plans: list[Plan], jobs: list[tuple[int, ...]]
+    signals: list[Tensor],
+    taps: Tensor,
+    group: Segments,
+    plans: list[Plan],
+    jobs: list[tuple[int, ...]],
 ) -> None:
     x, copies, (size, columns, *_) = signals[0], len(signals) - 1, plans[0]
     code = _convolve(x.dtype) if copies == 1 else _convolve_backward(type_of(x.dtype))
@@ -337,7 +349,7 @@ def _run(
     workspace.run(code, shared, jobs, terms * x.itemsize)
 
 
-def forward(
+def checked_forward(
     x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
 ) -> tuple[Tensor, bool]:
     """The outputs, and whether any may be blurred or is not finite."""
@@ -346,6 +358,10 @@ def forward(
     for group, plans, jobs in _schedule(x, lengths, reset):
         _run([x, y], taps, group, plans, [(is_blurred.data_ptr(), *job) for job in jobs])
     return y, bool(is_blurred)
+
+
+def forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+    return checked_forward(x, taps, lengths, reset)[0]
 
 
 def backward(

@@ -36,7 +36,7 @@ from spirula.ops.reference.filters import (
     TAIL_FLOOR,
 )
 
-_BUFFERS = 6
+BUFFERS = 6
 _CYCLES_PER_TERM = 12
 
 
@@ -56,7 +56,7 @@ class _StepUp:
     ) -> None:  # fmt: skip
         self.steps = steps = minimum(order, REFLECTIONS)
         self.raw, self.k, self.head, self.tail, *self.spare = Lanes(space).cut(
-            *[order + REFLECTIONS + 1] * _BUFFERS
+            *[order + REFLECTIONS + 1] * BUFFERS
         )
         self.raw.gather(raw, count, order)
         tail_sum = absolute_sum(self.raw + steps, order - steps)
@@ -86,7 +86,7 @@ def _fourth(x: Value) -> Value:
 
 
 @kernel
-def _step_up(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> None:
+def step_up(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> None:
     raw, logits, a = pointer(type_of(raw_type)), pointer(type_of(logit_type)), pointer(FLOAT64)
     ceiling, order = integer().view(FLOAT64), integer()
     start, stop, space = integer(), integer(), pointer(FLOAT64)
@@ -103,7 +103,7 @@ def _step_up(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> 
 
 
 @kernel
-def _step_up_backward(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> None:
+def step_up_backward(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> None:
     raw, draw = pointer(type_of(raw_type)), pointer(type_of(raw_type))
     logits, dlogits = pointer(type_of(logit_type)), pointer(type_of(logit_type))
     da, ceiling, order = pointer(FLOAT64), integer().view(FLOAT64), integer()
@@ -151,21 +151,21 @@ def _launch(code: Kernel, shape: torch.Size, ceiling: float, *tensors: Tensor) -
     count, order = shape
     (bits,) = struct.unpack("q", struct.pack("d", ceiling))  # jobs take only whole numbers
     jobs = threads.split(count, threads.threads_for(_CYCLES_PER_TERM * count * order), WIDE)
-    size = _BUFFERS * (order + REFLECTIONS + 1) * WIDE * 8
+    size = BUFFERS * (order + REFLECTIONS + 1) * WIDE * 8
     workspace.run(code, (*tensors, bits, order), jobs, size)
 
 
 def forward(raw: Tensor, logits: Tensor, ceiling: float) -> Tensor:
     runtime.expect(budgets=(logits, raw.shape[:1]))
     a = runtime.output(raw.shape, torch.float64)
-    code = _step_up(raw.dtype, logits.dtype, raw.shape[1] > REFLECTIONS)
+    code = step_up(raw.dtype, logits.dtype, raw.shape[1] > REFLECTIONS)
     _launch(code, raw.shape, ceiling, runtime.dense(raw), runtime.dense(logits), a)
     return a
 
 
 def backward(da: Tensor, raw: Tensor, logits: Tensor, ceiling: float) -> tuple[Tensor, Tensor]:
     draw, dlogits = runtime.output(raw.shape, raw.dtype), runtime.output(logits.shape, logits.dtype)
-    code = _step_up_backward(raw.dtype, logits.dtype, raw.shape[1] > REFLECTIONS)
+    code = step_up_backward(raw.dtype, logits.dtype, raw.shape[1] > REFLECTIONS)
     da, raw, logits = map(runtime.dense, (da, raw, logits))
     _launch(code, raw.shape, ceiling, raw, draw, logits, dlogits, da)
     return draw, dlogits

@@ -31,7 +31,12 @@ def radix_pass(element: Type, radix: int, inverse: bool, is_real: bool = False) 
 
     A real pass is the outermost. It reads a line for each block, or writes one if it is inverse.
     """
-    buffer, twiddles, span, blocks = Spectrum(pointer(element)), pointer(element), integer(), integer()
+    buffer, twiddles, span, blocks = (
+        Spectrum(pointer(element)),
+        pointer(element),
+        integer(),
+        integer(),
+    )
     lines, pitch = (pointer(element), integer()) if is_real else (twiddles, 0)
     for block in loop(blocks):
         own, line = twiddles + block * (2 * radix - 2), lines + block * pitch

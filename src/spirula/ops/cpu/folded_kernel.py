@@ -89,7 +89,12 @@ class _Job:
     def __init__(self, a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
         element = type_of(dtype)
         self._a, self._b, self.taps = (pointer(type_of(t)) for t in (a_type, b_type, dtype))
-        self.order, self._sharing, self.length, table = integer(), integer(), integer(), pointer(INT64)
+        self.order, self._sharing, self.length, table = (
+            integer(),
+            integer(),
+            integer(),
+            pointer(INT64),
+        )
         self.start, self.stop, space = integer(), integer(), Spectrum(pointer(FLOAT64))
         self.short, self.long = _Chirp(table, FLOAT64), _Chirp(table + 4, element)
         self._weights, self.bins = Spectrum(table.pointer_at(8, FLOAT64)), table[9]
@@ -208,7 +213,9 @@ def _sizes(period: int, order: int, length: int, dtype: torch.dtype) -> tuple[in
 
 
 @functools.lru_cache(maxsize=32)
-def _circle(period: int, dtype: torch.dtype, bins: int, short: int, step: int, long: int) -> _Circle:
+def _circle(
+    period: int, dtype: torch.dtype, bins: int, short: int, step: int, long: int
+) -> _Circle:
     table, constants = [], []
     for size, block, precision in ((short, step, torch.float64), (long, bins, dtype)):
         plan, steps = make_plan(size, 1, precision, 0.0, False), np.arange(size)

@@ -165,7 +165,7 @@ def _fold_tile(is_extended: bool, is_backward: bool) -> None:
 
 
 @kernel
-def _fold(numerator_type: torch.dtype, direct_type: torch.dtype, is_backward: bool) -> None:
+def fold(numerator_type: torch.dtype, direct_type: torch.dtype, is_backward: bool) -> None:
     """Forward writes `folded`. Backward reads its gradient there, and adds to `da`."""
     denominators, folded, da = (pointer(FLOAT64) for _ in range(3))
     numerators, dnumerators = (pointer(type_of(numerator_type)) for _ in range(2))
@@ -205,7 +205,7 @@ def _launch(
     a: Tensor, numerator: Tensor, direct: Tensor, period: int, folded: Tensor, *gradients: Tensor
 ) -> None:
     channels, order = a.shape
-    code = _fold(numerator.dtype, direct.dtype, bool(gradients))
+    code = fold(numerator.dtype, direct.dtype, bool(gradients))
     da, dnumerator, ddirect = gradients or (0, 0, 0)
     a, numerator, direct, folded = map(runtime.dense, (a, numerator, direct, folded))
     tensors = a, folded, da, numerator, dnumerator, direct, ddirect

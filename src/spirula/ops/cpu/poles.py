@@ -42,7 +42,7 @@ def _schur_cohn() -> None:
 
 
 @kernel
-def _bound_condition(has_numerators: bool) -> None:
+def bound_condition(has_numerators: bool) -> None:
     """After t steps, 1/A = g + R/(A z^t), so |1/A| <= |g| / (1 - |R|) in absolute sums."""
     numerators = pointer(FLOAT64)
     rows, within, total, order = pointer(FLOAT64), pointer(UINT8), integer(), integer()
@@ -94,10 +94,10 @@ def is_well_conditioned(a: Tensor) -> Tensor:
 
     That product bounds how much a recurrence amplifies its rounding. True is a proof.
     """
-    return _test(_bound_condition(False), a, 0)
+    return _test(bound_condition(False), a, 0)
 
 
 def safe_in_float32(b: Tensor, a: Tensor) -> Tensor:
     """(count,): whether A is well conditioned, and B (count, order + 1) cancels no offset."""
     runtime.expect(b=(b, (a.shape[0], a.shape[1] + 1)))
-    return _test(_bound_condition(True), a, runtime.dense(b.double()))
+    return _test(bound_condition(True), a, runtime.dense(b.double()))

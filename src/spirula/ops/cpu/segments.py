@@ -1,22 +1,25 @@
 """Rows cut at their resets and stripped of padding: the runs that kernels filter."""
 
 import functools
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from spirula.ops.cpu.jit import Array
 from spirula.ops.cpu.runtime import array
+
+Segments = NDArray[Any]
 
 
 @functools.lru_cache(maxsize=16)
-def _whole_rows(batch: int, time: int) -> Array:
+def _whole_rows(batch: int, time: int) -> Segments:
     segments = np.zeros((batch, 3), np.int64)
     segments[:, 0], segments[:, 1] = np.arange(batch) * time, time
     return segments
 
 
-def find_segments(batch: int, time: int, lengths: Tensor | None, reset: Tensor | None) -> Array:
+def find_segments(batch: int, time: int, lengths: Tensor | None, reset: Tensor | None) -> Segments:
     """(segments, 3): first index into batch * time, length, and whether a reset starts it.
 
     Each row has at least one segment, which is empty if the row is.

@@ -24,8 +24,8 @@ from spirula.ops.codegen import (
     where,
 )
 from spirula.ops.cpu import threads
-from spirula.ops.cpu.jit import Array
 from spirula.ops.cpu.lanes import WIDE, Lanes
+from spirula.ops.cpu.segments import Segments
 
 SPAN = 64  # steps that all tiles take before any goes on, so that memory is read in order
 
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
 Job = tuple[int, int, int, int]  # a range of segments, and one of channels
 
 
-def plan(x: Tensor, order: int, segments: Array, may_pack: bool) -> tuple[Layout, list[Job]]:
+def plan(x: Tensor, order: int, segments: Segments, may_pack: bool) -> tuple[Layout, list[Job]]:
     """Threads split the rows, or else the channels. A row's segments stay in one job."""
     batch, time, channels = x.shape
     is_packed = may_pack and batch > 1 and 2 * channels <= _NARROW
@@ -77,7 +77,7 @@ class Tile:
     def _pieces(
         self, count: Index, move: Callable[[Value, Index, Index, int, Index], None]
     ) -> None:
-        """Calls `move` with the step, the offset in memory, the first lane, lanes and live lanes."""
+        """`move` gets the step, the offset in memory, the first lane, lanes and live lanes."""
         lanes, packed = self.layout.lanes, self.layout.packed
         if packed:
             for row in loop(minimum(self.width, self.layout.rows)):

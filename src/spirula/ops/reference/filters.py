@@ -1,12 +1,14 @@
 """Rational filters. A denominator `a` (count, order) leaves out its leading 1."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spirula.ops.precision import widen
+from spirula.ops.dispatch import has_values
+from spirula.ops.precision import in_float64, widen
 from spirula.ops.reference.masks import clear_padding, last_true
 
 # The learned budget is ceiling * sigmoid(SLOPE * logit + SHIFT), kept away from zero.
@@ -14,6 +16,7 @@ BUDGET_SLOPE, BUDGET_SHIFT, BUDGET_FLOOR = 4.0, -1.6, -30.0
 REFLECTIONS = 64  # later coefficients enter in one step, so that the cost is linear in the order
 TAIL_FLOOR = 1e-8  # below this, tanh(x) / x is 1
 POLE_ON_BIN = 1e-13  # |A| below this share of its RMS value is rounding error
+LEVEL_BITS = 20  # float64 has this many bits to spare beyond the law
 
 
 def shrink_into(raw: Tensor, budget: Tensor) -> Tensor:
@@ -74,11 +77,16 @@ def folded_kernel(
     return (taps + F.pad(widen(h0)[:, None], (0, length - 1))).to(dtype)
 
 
+def times_denominator(taps: Tensor, a: Tensor) -> Tensor:
+    """(channels, order + 1): the first terms of A times taps (channels, order + 1)."""
+    terms = taps.shape[1]
+    return _circular(taps.T, F.pad(a, (1, 0), value=1.0), 2 * terms)[:terms].T
+
+
 def folded_numerator(a: Tensor, numerator: Tensor, direct: Tensor, period: int) -> Tensor:
     """b (channels, order + 1), such that the response of B/A starts with the folded kernel."""
-    terms, monic = a.shape[1] + 1, F.pad(a, (1, 0), value=1.0)
-    taps = folded_kernel(a, numerator, direct, period, terms, a.dtype)
-    return _circular(taps.T, monic, 2 * terms)[:terms].T
+    taps = folded_kernel(a, numerator, direct, period, a.shape[1] + 1, a.dtype)
+    return times_denominator(taps, a)
 
 
 def stable_coefficients(
@@ -107,13 +115,49 @@ def quarantine(
     return x.masked_fill(bad, 0), clear_padding(spoiled, lengths)
 
 
+def loudness_levels(x: Tensor, reset: Tensor | None, both_ways: bool) -> list[tuple[Any, Any]]:
+    """Masks of the inputs that each pass of a convolution reads, and of the outputs that it makes.
+
+    An output is made by a pass that reads its whole past, and nothing far louder than that.
+    """
+    size, is_known = x.detach().abs(), has_values(x)
+    if both_ways or (
+        is_known and reset is None and (size.amax(1) <= size[:, 0] * 2.0**LEVEL_BITS).all()
+    ):
+        return [(True, True)]
+    exponents = size.log2().clamp(min=-2048)
+    segments = 0 if reset is None else reset.cumsum(1)[..., None] * 4096
+    so_far = (exponents + segments).cummax(1).values - segments
+    depth = ((exponents.amax(1, keepdim=True) - so_far) / LEVEL_BITS).floor().clamp(min=0)
+    if not is_known:  # the number of passes must then be fixed
+        return [(True, depth == 0), (depth > 0, depth > 0)]
+    return [(depth >= level, depth == level) for level in depth.unique()]
+
+
+def by_loudness(
+    x: Tensor, lengths: Tensor | None, reset: Tensor | None, both_ways: bool,
+    apply: Callable[[Tensor], Tensor],
+) -> Tensor:  # fmt: skip
+    """`apply` a convolution so that no loud or non-finite input reaches an output before it."""
+    x, spoiled = quarantine(x, lengths, reset, both_ways)
+    levels = loudness_levels(x, reset, both_ways)
+    first, *others = (apply(x * read) * written for read, written in levels)
+    return clear_padding(sum(others, first), lengths).masked_fill(spoiled, torch.nan)
+
+
 def convolve(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
     """x (batch, time, channels) with taps (1 or 2, channels, time). Backward tap j reads t+1+j."""
-    x, spoiled = quarantine(x, lengths, reset, taps.shape[0] == 2)
-    y = _causal(x, taps[0], reset)
-    if taps.shape[0] == 2:
-        y = y + _causal(x.flip(1), F.pad(taps[1, :, :-1], (1, 0)), _reversed_resets(reset)).flip(1)
-    return clear_padding(y, lengths).masked_fill(spoiled, torch.nan)
+    signal, taps = in_float64(x), in_float64(taps)
+    lengths, reset = (None if mask is None else mask.to(signal.device) for mask in (lengths, reset))
+
+    def apply(x: Tensor) -> Tensor:
+        y = _causal(x, taps[0], reset)
+        if taps.shape[0] == 1:
+            return y
+        ahead = F.pad(taps[1, :, :-1], (1, 0))
+        return y + _causal(x.flip(1), ahead, _reversed_resets(reset)).flip(1)
+
+    return by_loudness(signal, lengths, reset, taps.shape[0] == 2, apply).to(x.dtype).to(x.device)
 
 
 def _reversed_resets(reset: Tensor | None) -> Tensor | None:
