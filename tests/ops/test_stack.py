@@ -99,9 +99,9 @@ def test_the_reference_and_second_derivatives(options):
 
 
 def test_the_reference_gives_the_moments():
-    weights = ops.StackWeights([], [], [], [], [])
-    (form,) = {block._add_weights(weights) for block in make(**CLASSIFIER)}
-    given = torch.randn(2, 9, 20), form, weights, torch.tensor([4, 9])
+    weights = ops.StackWeights([], [], [])
+    (form,) = {block._add_weights(weights.blocks) for block in make(**CLASSIFIER)}
+    given = torch.randn(2, 9, 20), ops.StackForm(*form), weights, torch.tensor([4, 9])
     for ours, theirs in zip(ops.block_stack(*given), reference.block_stack(*given), strict=True):
         assert_near(ours, theirs, 1e-5)
 

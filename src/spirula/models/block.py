@@ -153,55 +153,49 @@ class Block(Residual):
             return None
         first, last = (_linear_weights(modules[end]) for end in (0, -1))
         blocks: Sequence[Any] = modules[bool(first) : len(modules) - bool(last)]
-        weights, forms = ops.StackWeights([], [], [], first, last), set()
-        for block in blocks:
-            forms.add(block._add_weights(weights) if is_plain(block, Block) else None)
-        if len(forms) != 1 or (form := forms.pop()) is None:
+        weights: list[Tensor] = []
+        forms = {block._add_weights(weights) if is_plain(block, Block) else None for block in blocks}
+        if len(forms) != 1 or (shared := forms.pop()) is None:
             return None
-        if (result := ops.block_stack(x, form, weights, lengths, carried)) is None:
+        form = ops.StackForm(*shared)
+        result = ops.block_stack(x, form, ops.StackWeights(first, last, weights), lengths, carried)
+        if result is None:
             return None
-        for block, moments in zip(blocks, result[1] if form.batch_norm else (), strict=False):
-            block.normalize.track(*moments.unbind())
-        return result[0]
+        y, moments = result
+        if moments is not None:
+            found = iter(moments.to(y.dtype).flatten(0, 1).unbind())
+            for block in blocks:
+                block.normalize.track(next(found), next(found))
+        return y
 
-    def _add_weights(self, weights: ops.StackWeights) -> ops.StackForm | None:
-        """Append this block's weights to a stack's, and return its form, if it can be in one."""
-        rtf, norm, is_glu = self.rtf, self.normalize, self.activation == "glu"
-        if not is_plain(rtf, RTF) or rtf.constraint != "stable":
+    def _add_weights(self, weights: list[Tensor]) -> tuple[Any, ...] | None:
+        """Append this block's weights to a stack's, and return the fields of its form, if it fits."""
+        parts: dict[str, Any] = self._modules  # attributes are slow to look up
+        rtf, norm, is_glu = parts.get("rtf"), parts.get("normalize"), self.activation == "glu"
+        if rtf is None or not is_plain(rtf, RTF) or rtf.constraint != "stable":
             return None
         if (self.training and self.dropout) or (rtf.training and rtf.dropout):
             return None
+        weights += rtf.denominator, rtf.budget, rtf.numerator, rtf.direct
         if norm is not None:
-            if not (
-                is_plain(norm, Norm) and norm.kind == "batch" and norm.training and self.prenorm
-            ):
+            if not (is_plain(norm, Norm) and norm.kind == "batch" and norm.training and self.prenorm):
                 return None
-            weights.norms.extend((norm.weight, norm.bias))
-        for linear in (self.mix,) if is_glu else (self.project, self.mix):
-            if len(pair := _linear_weights(linear)) < 2:
+            weights += norm.weight, norm.bias
+        for name in ("mix",) if is_glu else ("project", "mix"):
+            if len(pair := _linear_weights(parts.get(name))) < 2:
                 return None
-            weights.steps.extend(pair)
-        weights.filters.extend((rtf.denominator, rtf.budget, rtf.numerator, rtf.direct))
+            weights += pair
         activations = ("glu",) if is_glu else ("tanh", "none")
-        return ops.StackForm(
-            activations,
-            self.gelu,
-            self.rests,
-            norm is not None,
-            rtf.bidirectional,
-            rtf.ceiling,
-            rtf.period,
-        )
-
-    def _masks(self, x: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.dropout_mask(hidden, self.dropout), ops.dropout_mask(x[:, :1], self.dropout)
+        filters = rtf.bidirectional, rtf.ceiling, rtf.period
+        return activations, self.gelu, self.rests, norm is not None, *filters
 
 
 def _linear_weights(module: Any) -> list[Tensor]:
     """The weight and any bias of a plain Linear. Other modules have none."""
     if not is_plain(module, nn.Linear):
         return []
-    return [module.weight] if (bias := module.bias) is None else [module.weight, bias]
+    weight, bias = module.weight, module.bias
+    return [weight] if bias is None else [weight, bias]
 
 
 class HyenaBlock(Residual):

@@ -1,18 +1,15 @@
 """A whole stack of residual RTF blocks as one op. `reference/stack.py` defines it."""
 
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spirula.errors import SpirulaError
-from spirula.ops.cpu import coefficients
-from spirula.ops.cpu.runtime import expect
-from spirula.ops.cpu.stack import Run
+from spirula.ops.cpu.runtime import dense, expect
+from spirula.ops.cpu.stack import Plan, Run, plan_for
 from spirula.ops.dispatch import Route, choose, is_transformed
-from spirula.ops.filters import safe_in_float32
 from spirula.ops.norms import process_count
 from spirula.ops.reference import stack as reference
 from spirula.ops.reference.stack import StackForm, StackWeights
@@ -21,49 +18,13 @@ from spirula.ops.reference.stack import StackForm, StackWeights
 _HIGHEST_ORDER, _WIDEST = 32, 128
 
 
-def can_fuse(x: Tensor, form: StackForm, weights: StackWeights) -> bool:
-    """Whether `block_stack` has kernels for these arguments. Its reference is slow."""
-    flat, dtype = weights.flat(), x.dtype
-    return (
-        not torch.compiler.is_compiling()
-        and choose("block_stack", [x, *flat]) is Route.NUMBA
-        and dtype in (torch.float32, torch.float64)
-        and not torch.is_autocast_enabled("cpu")
-        and x.dim() == 3
-        and x.numel() > 0
-        and not (form.batch_norm and process_count() > 1)
-        and (order := weights.filters[0].shape[-1]) <= _HIGHEST_ORDER
-        and (width := weights.steps[0].shape[-1]) <= _WIDEST
-        and all(w.dtype is dtype and w.is_contiguous() for w in flat)
-        and [w.shape for w in flat] == _shapes(form, weights, x.shape[2], width, order)
-    )
-
-
-def _shapes(
-    form: StackForm, weights: StackWeights, inputs: int, width: int, order: int
-) -> list[Any]:
-    """Kernels check no bounds, so these are the shapes that they rely on."""
-    channels = width * (1 + form.bidirectional)
-    sizes = [width * (1 + (name == "glu")) for name in form.activations]
-    outputs = weights.last[0].shape[0] if weights.last else width
-    if (inputs != width and not weights.first) or not outputs:
-        return []
-    return [
-        *[(channels, order), (channels,)] * (2 * weights.blocks),
-        *[(width,)] * (2 * weights.blocks * form.batch_norm),
-        *[shape for size in sizes for shape in ((size, width), (size,))] * weights.blocks,
-        *[(width, inputs), (width,)][: len(weights.first)],
-        *[(outputs, width), (outputs,)][: len(weights.last)],
-    ]
-
-
 def block_stack(
     x: Tensor,
     form: StackForm,
     weights: StackWeights,
     lengths: Tensor | None = None,
     carried: Tensor | None = None,
-) -> tuple[Tensor, Tensor] | None:
+) -> tuple[Tensor, Tensor | None] | None:
     """Residual blocks on x (batch, time, channels).
 
     Args:
@@ -72,60 +33,67 @@ def block_stack(
             through it. Without it, or where it is zero, they start from rest.
 
     Returns:
-        The output, with zeros in the padding, and the mean and variance (norms, 2, width) of each
-        norm's input. It is None if no kernel suits the arguments, as single ops are then faster.
+        The output, with zeros in the padding, and the mean and variance (blocks, 2, width) of any
+        norms' inputs. It is None if no kernel suits the arguments, as single ops are then faster.
     """
-    if not can_fuse(x, form, weights):
+    flat = [*weights.first, *weights.last, *weights.blocks]
+    if (plan := _plan(x, form, weights, flat)) is None:
         return None
-    width, order = weights.steps[0].shape[1], weights.filters[0].shape[1]
-    expect(
-        lengths=(lengths, x.shape[:1]), carried=(carried, (len(x), weights.blocks, 2, order, width))
-    )
-    if carried is not None and form.bidirectional:
-        raise SpirulaError("Bidirectional filters read the future, so they carry no state.")
-    with torch.no_grad():
-        raw = [torch.cat(weights.filters[kind::4]) for kind in range(4)]
-    b, a = coefficients.forward(raw[0], raw[1], raw[2], raw[3], form.ceiling, form.period)
-    is_safe = [False] * weights.blocks
-    if x.dtype == torch.float32:
-        is_safe = safe_in_float32(b, a).view(weights.blocks, -1).all(1).tolist()
-    past = None if carried is None else carried.detach().to("cpu", torch.float64, copy=True)
-    run = Run(x, form, weights, lengths, b, a, is_safe, past, keeps=torch.is_grad_enabled())
-    if run.keeps:
-        y = _Stack.apply((run, form, weights, raw, past), x, *weights.flat())  # type: ignore[no-untyped-call]
-    else:
-        y = run.forward(x, weights)[0]
+    layout, past = plan.shape.step.layout, None
+    if carried is not None:
+        if form.bidirectional:
+            raise SpirulaError("Bidirectional filters read the future, so they carry no state.")
+        expect(carried=(carried, (len(x), plan.sizes.blocks, 2, plan.shape.order, layout.width)))
+        past = dense(F.pad(carried.detach().to("cpu", torch.float64), (0, layout.pitch - layout.width)))
+    expect(lengths=(lengths, x.shape[:1]))
+    run = Run(plan, lengths, past)
+    y = _Stack.apply(run, x, *flat) if torch.is_grad_enabled() else run.forward(x, flat)[0]  # type: ignore[no-untyped-call]
     if carried is not None and run.latest is not None:
-        carried.copy_(run.latest[..., :width])
-    return y, run.moments
+        carried.copy_(run.latest[..., : layout.width])
+    return y, run.moments() if form.batch_norm else None
+
+
+def _plan(x: Tensor, form: StackForm, weights: StackWeights, flat: list[Tensor]) -> Plan | None:
+    dtype = x.dtype
+    if (
+        torch.compiler.is_compiling()
+        or choose("block_stack", [x, *flat]) is not Route.NUMBA
+        or dtype not in (torch.float32, torch.float64)
+        or torch.is_autocast_enabled("cpu")
+        or x.dim() != 3
+        or (form.batch_norm and process_count() > 1)
+        or not all(w.dtype is dtype and w.is_contiguous() for w in flat)
+    ):
+        return None
+    order, width = weights.blocks[0].shape[-1], weights.blocks[-2].shape[-1]
+    sizes = *x.shape, width, order, len(weights.last[0]) if weights.last else width
+    if 0 in sizes or order > _HIGHEST_ORDER or width > _WIDEST:
+        return None
+    blocks, ends = len(weights.blocks) // form.weights_per_block, (len(weights.first), len(weights.last))
+    plan = plan_for(form, dtype, blocks, ends, sizes, torch.is_grad_enabled(), torch.get_num_threads())
+    # Kernels check no bounds.
+    fits = [w.shape for w in flat] == plan.weight_shapes and (weights.first or x.shape[2] == width)
+    return plan if fits else None
 
 
 class _Stack(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Any, x: Tensor, *flat: Tensor) -> Tensor:
-        ctx.run, ctx.form, weights, ctx.raw, ctx.past = plan
-        y, kept = ctx.run.forward(x, weights)
-        ctx.sizes = [len(part) for part in weights]
-        ctx.save_for_backward(kept, x, *flat)
-        return y  # type: ignore[no-any-return]
+    def forward(ctx: Any, run: Run, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.run, (y, kept) = run, run.forward(x, weights)
+        ctx.save_for_backward(kept, x, *weights)
+        return y
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        (kept, x, *flat), (dy,), run, form = ctx.saved_tensors, gradients, ctx.run, ctx.form
+        (kept, x, *weights), (dy,), run = ctx.saved_tensors, gradients, ctx.run
+        is_batched = torch._C._functorch.is_legacy_batchedtensor(dy)
+        if not (torch.is_grad_enabled() or is_batched or is_transformed()):
+            return None, *run.backward(dy, x, [*map(Tensor.contiguous, weights)], kept)
 
         def plain(x: Tensor, *flat: Tensor) -> Tensor:
-            weights = _regroup([*flat], ctx.sizes)
-            return reference.block_stack(x, form, weights, run.lengths, ctx.past)[0]
+            first, both = run.plan.ends[0], sum(run.plan.ends)
+            weights = StackWeights([*flat[:first]], [*flat[first:both]], [*flat[both:]])
+            past = None if run.past is None else run.past[..., : run.plan.shape.step.layout.width]
+            return reference.block_stack(x, run.plan.form, weights, run.lengths, past)[0]
 
-        is_batched = torch._C._functorch.is_legacy_batchedtensor(dy)
-        if torch.is_grad_enabled() or is_batched or is_transformed():
-            return None, *torch.func.vjp(plain, x, *flat)[1](dy)
-        dx, db, da, others = run.backward(dy, x, _regroup(flat, ctx.sizes), kept)
-        kinds = coefficients.backward(db, da, *ctx.raw, form.ceiling, form.period)
-        blocks = zip(*(kind.chunk(run.blocks) for kind in kinds), strict=True)
-        return None, dx, *itertools.chain(*blocks), *others.flat()
-
-
-def _regroup(flat: list[Tensor], sizes: Sequence[int]) -> StackWeights:
-    cuts = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return StackWeights(*(flat[start:stop] for start, stop in cuts))
+        return None, *torch.func.vjp(plain, x, *weights)[1](dy)

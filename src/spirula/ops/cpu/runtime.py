@@ -161,7 +161,7 @@ class Sums:
     def totals(self) -> list[Tensor]:
         """A tensor for each shape. They share no memory, as a registered op's outputs may not."""
         totals = [output(shape, self._copies.dtype) for shape in self._shapes]
-        add, at = _add_copies(type_of(self._copies.dtype)).run, self._copies.data_ptr()
+        add, at = add_copies(type_of(self._copies.dtype)).run, self._copies.data_ptr()
         for total, size in zip(totals, self._sizes, strict=True):
             add(at, len(self.jobs), self.stride, total.data_ptr(), size)
             at += total.nbytes
@@ -169,7 +169,7 @@ class Sums:
 
 
 @kernel
-def _add_copies(dtype: Type) -> None:
+def add_copies(dtype: Type) -> None:
     copies, count, pitch = pointer(dtype, "copies"), integer("count"), integer("pitch")
     totals, size = pointer(dtype, "totals"), integer("size")
     for at, lanes in tiles(size, dtype.vector().lanes):

@@ -1,198 +1,197 @@
-"""Runs a whole stack of blocks in one kernel each way, and shares it among threads."""
+"""Runs a whole stack of blocks in one kernel each way, and shares it among threads.
+
+Python's share of a small model's step is as large as the kernels'. So all that depends on the
+sizes alone is worked out once, and a pass allocates its memory in one piece.
+"""
 
 import array
+import ctypes
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+import struct
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from spirula.ops.codegen import FLOAT32, FLOAT64, HOST, Kernel, type_of
+from spirula.ops.codegen import HOST, type_of
 from spirula.ops.cpu import runtime
-from spirula.ops.cpu.batch_norm import TERMS, backward_terms, forward_terms
-from spirula.ops.cpu.runtime import Sums, dense, output
-from spirula.ops.cpu.stack_kernels import Shape, run_backward, run_forward
+from spirula.ops.cpu.batch_norm import TERMS
+from spirula.ops.cpu.runtime import dense, output
+from spirula.ops.cpu.stack_coefficients import finish_norm, make_filters, make_filters_backward
+from spirula.ops.cpu.stack_kernels import run_backward, run_forward
 from spirula.ops.cpu.stack_layout import Layout
+from spirula.ops.cpu.stack_memory import ENDS, Regions, Shape, Sizes
 from spirula.ops.cpu.stack_steps import Step
 from spirula.ops.cpu.threads import launch, split, threads_for
-from spirula.ops.reference.stack import StackForm, StackWeights
+from spirula.ops.reference.stack import StackForm
 
 _SPAN = 576  # steps that go through every block together
 _TURNS = 4  # pieces of time for each thread of a pipeline
 _SKEW = 80  # values between planes, so that equal places fall in different cache sets
 
 
-@functools.cache
-def _shape(
-    form: StackForm, dtype: torch.dtype, width: int, order: int, bits: frozenset[int]
-) -> Shape:
-    step = Step(
-        Layout(type_of(dtype), width),
-        form.activations,
-        form.gelu,
-        form.rests,
-        1 + form.bidirectional,
-    )
-    precisions = tuple(exact for exact in (FLOAT32, FLOAT64) if exact.bits in bits)
-    return Shape(step, order, form.batch_norm, precisions)
-
-
-class Run:
-    """One call's plan. It holds nothing large, so that autograd can free or recompute the rest.
+class Plan:
+    """How to run a stack of these sizes.
 
     Args:
-        b, a: the filters of all blocks, as from `stable_coefficients`.
-        in_float32: for each block, whether its filters are safe in float32.
-        past: each filter's last inputs and outputs, as the reference takes them.
-        keeps: without it, all blocks share one block's memory, and `backward` is not allowed.
+        ends: how many weights the entry has, and the exit. An end with none only copies.
+        sizes: the batch, the time, the input's channels, the width, the order and the output's
+            channels.
+        keeps: without it, all blocks share one block's memory, and there is no backward pass.
     """
 
     def __init__(
-        self, x: Tensor, form: StackForm, weights: StackWeights, lengths: Tensor | None,
-        b: Tensor, a: Tensor, in_float32: Sequence[bool], past: Tensor | None, keeps: bool,
+        self, form: StackForm, dtype: torch.dtype, blocks: int, ends: tuple[int, int],
+        sizes: tuple[int, ...], keeps: bool, most_threads: int,
     ) -> None:  # fmt: skip
-        (batch, self.time, _), self.dtype = x.shape, x.dtype
-        self.blocks, self.width = weights.blocks, weights.steps[0].shape[1]
-        bits = [32 if is_safe else 64 for is_safe in in_float32]
-        self.shape = _shape(form, x.dtype, self.width, a.shape[1], frozenset(bits))
-        self.pitch = self.shape.step.layout.pitch
-        self.lengths, self.count = runtime.real_steps(lengths, batch, self.time)
-        self.is_padded = self.count < batch * self.time
-        self.inputs = x.shape[2] if weights.first else 0
-        self.outputs = len(weights.last[0]) if weights.last else 0
-        self.span = self.time if form.bidirectional else _SPAN
+        batch, time, inputs, width, order, outputs = sizes
+        layout, self.form, self.dtype, self.ends = Layout(type_of(dtype), width), form, dtype, ends
+        step = Step(layout, form.activations, form.gelu, form.rests, 1 + form.bidirectional)
+        self.shape = shape = Shape(step, order, form.batch_norm)
+        self.output_shape, self.lengths = (batch, time, outputs), torch.full((batch,), time, device="cpu")
 
-        work = self.blocks * self.count * self.pitch * (self.width + a.shape[1] + 16)
-        threads = threads_for(work * x.itemsize / HOST.vector_bytes)
-        self.rows = split(batch, min(batch, threads))
+        work = blocks * batch * time * layout.pitch * (width + order + 16)
+        threads = min(most_threads, threads_for(work * dtype.itemsize / HOST.vector_bytes))
+        rows = split(batch, min(batch, threads))
         is_causal = not (form.bidirectional or form.batch_norm)
-        self.depth = min(threads // len(self.rows), self.blocks) if is_causal else 1
-
-        self.bits, self.keeps, self.plane = bits, keeps, batch * self.time * self.pitch + _SKEW
-        self.b, self.a = b.T.contiguous(), a.T.contiguous()
-        norms = self.blocks * form.batch_norm
-        self.terms = output((norms, TERMS, self.pitch), x.dtype, zeroed=form.batch_norm)
-        self.moments = output((norms, 2, self.width), torch.float64)
-        self.states = output((len(self.rows), self.blocks * self.shape.state_size), torch.float64)
-        self.past = None if past is None else F.pad(past, (0, self.pitch - self.width)).contiguous()
-        self.latest = None if self.past is None else self.past.clone()
-
-    def _arguments(self, x: Tensor, weights: StackWeights, kept: Tensor) -> tuple[int, ...]:
-        """What both kernels start with."""
-        self.table = array.array("q", [0] * 4 + [w.data_ptr() for w in weights.steps] + self.bits)
-        for place, end in ((0, weights.first), (2, weights.last)):
-            for offset, weight in enumerate(end):
-                self.table[place + offset] = weight.data_ptr()
-        table = self.table.buffer_info()[0]
-        return (
-            *(x.data_ptr(), self.lengths.data_ptr(), self.time, self.span, self.blocks),
-            *(self.inputs, self.outputs, table, table + 8 * (4 + len(weights.steps))),
-            *(part.data_ptr() for part in (self.b, self.a, self.terms, kept)),
-            *(self.plane, self.plane * self.shape.planes * self.keeps),
-            *(*runtime.addresses(self.past), self.past is not None),
-        )
-
-    def forward(self, x: Tensor, weights: StackWeights) -> tuple[Tensor, Tensor]:
-        """The output, and the values that `backward` needs."""
-        x, planes = dense(x), self.shape.planes
-        kept = output((self.blocks * planes + 1 if self.keeps else planes, self.plane), self.dtype)
-        y = output((*x.shape[:2], self.outputs or self.width), self.dtype, self.is_padded)
-        shared = *self._arguments(x, weights, kept), y.data_ptr()
-        finish, norms = forward_terms(type_of(self.dtype)), weights.norms
-        for block, totals in self._launches(run_forward, shared, [()] * len(self.rows)):
-            given = self.moments[block], *norms[2 * block : 2 * block + 2], self.terms[block]
-            finish(*totals, *given)
-        return y, kept
-
-    def backward(
-        self, dy: Tensor, x: Tensor, weights: StackWeights, kept: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, StackWeights]:
-        """The gradients of the input, of b and a, and of the weights other than the filters'."""
-        dtype, dy, x = self.dtype, dense(dy), dense(x)
-        ends = [
-            (self.width, self.inputs),
-            (self.width,),
-            (self.outputs, self.width),
-            (self.outputs,),
+        depth = min(threads // len(rows), blocks) if is_causal else 1
+        self.block_jobs = split(blocks, threads)
+        self.waves = [
+            [(index, group, *own, *part) for index, (part, (group, own)) in enumerate(jobs)]
+            for wave in _waves(time, blocks, depth, form.batch_norm)
+            for jobs in [itertools.product(wave, enumerate(rows))]
         ]
-        sums = Sums(self.rows, dtype, *(weight.shape for weight in weights.steps), *ends)
-        filter_sums = Sums(self.rows, torch.float64, self.b.shape, self.a.shape)
-        dx, slopes = output(x.shape, dtype, self.is_padded), torch.zeros_like(self.terms)
-        running = output((1 + self.shape.normed, self.plane), dtype)
-        filtered = output((len(self.rows) * self.depth, self.span * self.pitch), dtype)
-        dnorms = [output((self.width,), dtype) for _ in weights.norms]
 
-        at = running.data_ptr()
-        shared = (
-            *self._arguments(x, weights, kept),
-            *(dy.data_ptr(), dx.data_ptr(), at, at + running.nbytes // 2, slopes.data_ptr()),
+        block = [(shape.channels, order), (shape.channels,)] * 2 + [(width,)] * 2 * form.batch_norm
+        block += [x for layer in step.layers for x in ((layer.inputs * width, width), (layer.inputs * width,))]
+        entry, leave = [(width, inputs), (width,)], [(outputs, width), (outputs,)]
+        self.weight_shapes = entry[: ends[0]] + leave[: ends[1]] + block * blocks
+        # A Linear's backward always writes a bias's gradient, so each end has room for one.
+        counts = [math.prod(x) for x in entry + leave + block * blocks]
+        places = [*itertools.accumulate(counts, initial=0)]
+        self.pieces = [(0, places[ends[0]]), (places[2], places[2 + ends[1]]), (places[ENDS], places[-1])]
+
+        plane = batch * time * layout.pitch + _SKEW
+        self.kept = plane * (blocks * shape.planes + 1 if keeps else shape.planes)
+        self.sizes = Sizes(
+            *(time, time if form.bidirectional else _SPAN, blocks, len(rows)),
+            *(inputs * bool(ends[0]), outputs * bool(ends[1])),
+            *(plane, plane * shape.planes * keeps, (places[-1] // 16 + 1) * 16, form.period),
+            *struct.unpack("q", struct.pack("d", form.ceiling)),
         )
-        own = [(sums.address(i), filter_sums.address(i)) for i in range(len(self.rows))]
-        finish = backward_terms(type_of(dtype))
-        for block, totals in self._launches(run_backward, shared, own, filtered):
-            given = (
-                self.moments[block],
-                weights.norms[2 * block],
-                *dnorms[2 * block : 2 * block + 2],
-            )
-            finish(*totals, *given, slopes[block])
-        *dsteps, first_weight, first_bias, last_weight, last_bias = sums.totals()
-        dfirst = [first_weight, first_bias][: len(weights.first)]
-        dlast = [last_weight, last_bias][: len(weights.last)]
-        db, da = filter_sums.totals()
-        return dx, db.T, da.T, StackWeights([], dnorms, dsteps, dfirst, dlast)
+        self.record = array.array("q", [*self.sizes, *places])
+        self.regions = [self._regions(is_backward, depth) for is_backward in (False, True)]
 
-    def _launches(
-        self, build: Callable[[Shape], Kernel], shared: Sequence[int], own: Sequence[Sequence[int]],
-        scratch: Tensor | None = None,
-    ) -> Iterator[tuple[int, tuple[int, ...]]]:  # fmt: skip
-        """Run every stage. Whenever a norm's sums are complete, yield its block and their place.
-
-        `own` has arguments for each group of rows. Only backward has `scratch`, a row for each job.
-        """
-        work, is_backward = build(self.shape), scratch is not None
-        sums = (
-            Sums(self.rows, torch.float64, (self.blocks, 2, self.pitch))
-            if self.shape.normed
-            else None
+    def _regions(self, is_backward: bool, depth: int) -> "array.array[int]":
+        """Where each region of a pass starts, and last where they end."""
+        shape, sizes, item = self.shape, self.sizes, self.dtype.itemsize
+        blocks, groups, layout = sizes.blocks, sizes.groups, shape.step.layout
+        coefficients = 8 * blocks * shape.coefficients
+        spans = Regions(
+            sums=8 * groups * blocks * 2 * layout.pitch * shape.normed,
+            terms=item * blocks * TERMS * layout.pitch * shape.normed,
+            copies=item * groups * sizes.copy * is_backward,
+            dlags=groups * coefficients * is_backward,
+            states=8 * groups * blocks * shape.state_size,
+            rows=coefficients,
+            lags=coefficients * (not is_backward),
+            bits=blocks,
+            moments=8 * blocks * 2 * layout.width,
+            running=item * sizes.plane * is_backward,
+            normed=item * sizes.plane * is_backward * shape.normed,
+            filtered=item * groups * depth * sizes.span * layout.pitch * is_backward,
         )
-        state, state_bytes = self.states.data_ptr(), self.states.nbytes // len(self.rows)
-        if self.latest is not None and not is_backward:
-            state, state_bytes = self.latest.data_ptr(), 0
-        for wave in _waves(self.time, self.blocks, self.depth, self.shape.normed, is_backward):
-            jobs = [
-                (*own[i], state + i * state_bytes, sums.address(i) if sums else 0, *rows, *part)
-                for part in wave
-                for i, rows in enumerate(self.rows)
-            ]
-            if scratch is not None:
-                at, size = scratch.data_ptr(), scratch.nbytes // len(scratch)
-                jobs = [(at + i * size, *job) for i, job in enumerate(jobs)]
-            launch(work, shared, jobs)
-            if sums and 0 <= (block := wave[0][2] - is_backward) < self.blocks:
-                at = sums.address(0) + block * 2 * self.pitch * 8
-                yield block, (at, len(self.rows), sums.stride, self.count, self.width, self.pitch)
+        return array.array("q", itertools.accumulate((-(-n // 64) * 64 for n in spans), initial=0))
 
 
-@functools.lru_cache(64)
-def _waves(
-    time: int, blocks: int, depth: int, is_normed: bool, is_backward: bool
-) -> list[list[tuple[int, ...]]]:
-    """The ranges of time and of stages that may run together, in the order of their launches.
+plan_for = functools.lru_cache(maxsize=256)(Plan)
+
+
+def _waves(time: int, blocks: int, depth: int, is_normed: bool) -> list[list[tuple[int, ...]]]:
+    """The ranges of time and of stages that may run together, in the order of forward's launches.
 
     With fewer rows than threads, each thread takes some of the blocks, and follows the one before
     it through time.
     """
     if is_normed:
-        waves: list[list[tuple[int, ...]]] = [[(0, time, s, s + 1)] for s in range(blocks + 2)]
-    else:
-        cuts = [0, *(1 + blocks * part // depth for part in range(1, depth)), blocks + 2]
-        pieces = split(time, _TURNS * depth if depth > 1 else 1, _SPAN // 3)
-        waves = [[] for _ in range(len(pieces) + depth - 1)]
-        for (i, piece), (j, stages) in itertools.product(
-            enumerate(pieces), enumerate(itertools.pairwise(cuts))
-        ):
+        return [[(0, time, stage, stage + 1)] for stage in range(blocks + 2)]
+    cuts = [0, *(1 + blocks * part // depth for part in range(1, depth)), blocks + 2]
+    pieces = split(time, _TURNS * depth if depth > 1 else 1, _SPAN // 3)
+    waves: list[list[tuple[int, ...]]] = [[] for _ in range(len(pieces) + depth - 1)]
+    for i, piece in enumerate(pieces):
+        for j, stages in enumerate(itertools.pairwise(cuts)):
             waves[i + j].append((*piece, *stages))
-    return waves[::-1] if is_backward else waves
+    return waves
+
+
+class Run:
+    """One call. It holds nothing large, so that autograd can free or recompute the rest.
+
+    `past` is None, or float64 (batch, blocks, 2, order, pitch), which forward leaves in `latest`.
+    Weights are contiguous, and have the plan's shapes.
+    """
+
+    def __init__(self, plan: Plan, lengths: Tensor | None, past: Tensor | None) -> None:
+        self.plan, (batch, time, _) = plan, plan.output_shape
+        self.lengths, self.count = plan.lengths, batch * time
+        if lengths is not None:
+            self.lengths, self.count = runtime.real_steps(lengths, batch, time)
+        self.is_padded = self.count < batch * time
+        self.past, self.latest = past, None if past is None else past.clone()
+        self.memory, self.at = self._allocate(is_backward=False)
+
+    def _allocate(self, is_backward: bool) -> tuple[Tensor, Regions[int]]:
+        *starts, size = self.plan.regions[is_backward]
+        memory, at = output((size,), torch.uint8), Regions(*starts)
+        ctypes.memset(memory.data_ptr(), 0, at.states)
+        return memory, at
+
+    def _table(self, weights: Sequence[Tensor]) -> "array.array[int]":
+        (first, last), places = self.plan.ends, [weight.data_ptr() for weight in weights]
+        places[first + last : first + last] = [0] * (2 - last)
+        places[first:first] = [0] * (2 - first)
+        return array.array("q", places)
+
+    def _call(self, table: "array.array[int]", own: Tensor) -> tuple[int, ...]:
+        """The arguments that every kernel starts with."""
+        forward, regions = self.plan.regions[0], self.plan.regions[own is not self.memory]
+        record, weights, *starts = (x.buffer_info()[0] for x in (self.plan.record, table, forward, regions))
+        return record, weights, starts[0], self.memory.data_ptr(), starts[1], own.data_ptr()
+
+    def _stages(self, call: tuple[int, ...], tensors: Sequence[Tensor | None], is_backward: bool) -> None:
+        plan, shared = self.plan, (*call, *runtime.addresses(*tensors))
+        work = (run_backward if is_backward else run_forward)(plan.shape, self.bits)
+        for jobs in reversed(plan.waves) if is_backward else plan.waves:
+            launch(work, shared, jobs)
+            if plan.shape.normed and 0 <= (block := jobs[0][-2] - is_backward) < plan.sizes.blocks:
+                finish_norm(plan.shape, is_backward).run(*call, block, self.count)
+
+    def forward(self, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The output, and the values that `backward` needs."""
+        plan, table = self.plan, self._table(weights)
+        call = self._call(table, self.memory)
+        launch(make_filters(plan.shape), call, plan.block_jobs)
+        self.bits = frozenset(ctypes.string_at(self.memory.data_ptr() + self.at.bits, plan.sizes.blocks))
+        y, kept = output(plan.output_shape, plan.dtype, self.is_padded), output((plan.kept,), plan.dtype)
+        self._stages(call, (dense(x), y, None, kept, self.lengths, self.latest), is_backward=False)
+        return y, kept
+
+    def moments(self) -> Tensor:
+        """(blocks, 2, width): the mean and the variance of each norm's input."""
+        shape = self.plan.sizes.blocks, 2, self.plan.shape.step.layout.width
+        return self.memory[self.at.moments :][: 8 * math.prod(shape)].view(torch.float64).view(shape)
+
+    def backward(self, dy: Tensor, x: Tensor, weights: Sequence[Tensor], kept: Tensor) -> list[Tensor]:
+        """The gradients of the input and of the weights."""
+        plan, table, (memory, at) = self.plan, self._table(weights), self._allocate(is_backward=True)
+        call, dx = self._call(table, memory), output(x.shape, plan.dtype, self.is_padded)
+        self._stages(call, (dense(x), dense(dy), dx, kept, self.lengths, self.past), is_backward=True)
+        launch(make_filters_backward(plan.shape), call, plan.block_jobs)
+        flat, item = output((plan.sizes.copy,), plan.dtype), plan.dtype.itemsize
+        add, copies, to = runtime.add_copies(plan.shape.step.layout.dtype).run, memory.data_ptr() + at.copies, flat.data_ptr()
+        for start, stop in plan.pieces:
+            add(copies + start * item, plan.sizes.groups, plan.sizes.copy, to, stop - start)
+            to += (stop - start) * item
+        return [dx, *torch._C._nn.unflatten_dense_tensors(flat, weights)]

@@ -37,29 +37,23 @@ class StackForm(NamedTuple):
     ceiling: float
     period: int
 
+    @property
+    def weights_per_block(self) -> int:
+        return 4 + 2 * self.batch_norm + 2 * len(self.activations)
+
 
 class StackWeights(NamedTuple):
     """A stack's weights.
 
     Attributes:
-        filters: each block's raw denominator, budget, numerator and direct term.
-        norms: each block's scale and shift, if the form has a norm.
-        steps: each block's weight and bias, for one Linear after another.
         first, last: the weight and any bias of a Linear before or after the blocks, or nothing.
+        blocks: for one block after another, its filters' raw denominator, budget, numerator and
+            direct term, any norm's scale and shift, and each Linear's weight and bias.
     """
 
-    filters: list[Tensor]
-    norms: list[Tensor]
-    steps: list[Tensor]
     first: list[Tensor]
     last: list[Tensor]
-
-    @property
-    def blocks(self) -> int:
-        return len(self.filters) // 4
-
-    def flat(self) -> list[Tensor]:
-        return [*self.filters, *self.norms, *self.steps, *self.first, *self.last]
+    blocks: list[Tensor]
 
 
 def block_stack(
@@ -76,19 +70,17 @@ def block_stack(
     """
     x = clear_padding(x, lengths)
     x = F.linear(x, *weights.first) if weights.first else x
-    norms, steps = iter(weights.norms), iter(weights.steps)
-    moments = [x.new_empty(0, 2, x.shape[2])]
-    for block in range(weights.blocks):
-        y = x
+    moments, rest = [x.new_empty(0, 2, x.shape[2])], iter(weights.blocks)
+    for block in range(len(weights.blocks) // form.weights_per_block):
+        y, own = x, [next(rest) for _ in range(4)]
         if form.batch_norm:
-            y, found = batch_norm(x, next(norms), next(norms), lengths)
+            y, found = batch_norm(x, next(rest), next(rest), lengths)
             moments.append(found[None])
-        own = weights.filters[4 * block : 4 * block + 4]
         y = _filter(y, form, own, lengths, None if past is None else past[:, block])
         y = F.pad(y, (0, 0, 0, 1))  # a step of zeros, which gives the value at rest
         y = F.gelu(y) if form.gelu else y
         for name in form.activations:
-            y = ACTIVATIONS[name](F.linear(y, next(steps), next(steps)))
+            y = ACTIVATIONS[name](F.linear(y, next(rest), next(rest)))
         x = x + (y[:, :-1] - y[:, -1:] if form.rests else y[:, :-1])
     x = F.linear(x, *weights.last) if weights.last else x
     return clear_padding(x, lengths), torch.cat(moments)
