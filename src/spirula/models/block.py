@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spirula import ops
-from spirula.errors import SpirulaError, check_chance, check_choice, check_count
+from spirula.errors import SpirulaError, check_choice, check_count, check_probability
 from spirula.layers import RTF, Composite, Layer, Norm, ShortConv, Through, call_linear, is_plain
 from spirula.layers.norm import NormKind
 
@@ -32,7 +32,7 @@ class Residual(Composite):
         super().__init__()
         self.in_channels = self.out_channels = width
         self.gelu, self.norm, self.prenorm = gelu, norm, prenorm
-        self.dropout = check_chance("dropout", dropout)
+        self.dropout = check_probability("dropout", dropout)
         for name, module in mixer.items():
             self.add_module(name, module)
         self.mix, self.normalize = mix, None if norm is None else Norm(width, norm)
@@ -154,7 +154,9 @@ class Block(Residual):
         first, last = (_linear_weights(modules[end]) for end in (0, -1))
         blocks: Sequence[Any] = modules[bool(first) : len(modules) - bool(last)]
         weights: list[Tensor] = []
-        forms = {block._add_weights(weights) if is_plain(block, Block) else None for block in blocks}
+        forms = {
+            block._add_weights(weights) if is_plain(block, Block) else None for block in blocks
+        }
         if len(forms) != 1 or (shared := forms.pop()) is None:
             return None
         form = ops.StackForm(*shared)
@@ -178,7 +180,9 @@ class Block(Residual):
             return None
         weights += rtf.denominator, rtf.budget, rtf.numerator, rtf.direct
         if norm is not None:
-            if not (is_plain(norm, Norm) and norm.kind == "batch" and norm.training and self.prenorm):
+            if not (
+                is_plain(norm, Norm) and norm.kind == "batch" and norm.training and self.prenorm
+            ):
                 return None
             weights += norm.weight, norm.bias
         for name in ("mix",) if is_glu else ("project", "mix"):

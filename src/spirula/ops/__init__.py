@@ -25,12 +25,13 @@ from spirula.ops.reference.snail import attend_apart, delayed
 from spirula.ops.reference.soap import SoapBatch
 from spirula.ops.reference.stack import StackForm, StackWeights
 from spirula.ops.snail import append_attention, append_gated, attend, dense_stack, short_convolution
-from spirula.ops.soap import soap_step
+from spirula.ops.soap import SoapStep
 from spirula.ops.stack import block_stack
 from spirula.ops.stepwise import dropout_mask, linear, mix, pooled_convolution
 
 __all__ = [
     "SoapBatch",
+    "SoapStep",
     "StackForm",
     "StackWeights",
     "ages",
@@ -68,7 +69,6 @@ __all__ = [
     "recurrence_is_faster",
     "safe_in_float32",
     "short_convolution",
-    "soap_step",
     "stable_coefficients",
     "stable_denominator",
     "wide_dtype",

@@ -44,7 +44,9 @@ def block_stack(
         if form.bidirectional:
             raise SpirulaError("Bidirectional filters read the future, so they carry no state.")
         expect(carried=(carried, (len(x), plan.sizes.blocks, 2, plan.shape.order, layout.width)))
-        past = dense(F.pad(carried.detach().to("cpu", torch.float64), (0, layout.pitch - layout.width)))
+        past = dense(
+            F.pad(carried.detach().to("cpu", torch.float64), (0, layout.pitch - layout.width))
+        )
     expect(lengths=(lengths, x.shape[:1]))
     run = Run(plan, lengths, past)
     y = _Stack.apply(run, x, *flat) if torch.is_grad_enabled() else run.forward(x, flat)[0]  # type: ignore[no-untyped-call]
@@ -69,8 +71,13 @@ def _plan(x: Tensor, form: StackForm, weights: StackWeights, flat: list[Tensor])
     sizes = *x.shape, width, order, len(weights.last[0]) if weights.last else width
     if 0 in sizes or order > _HIGHEST_ORDER or width > _WIDEST:
         return None
-    blocks, ends = len(weights.blocks) // form.weights_per_block, (len(weights.first), len(weights.last))
-    plan = plan_for(form, dtype, blocks, ends, sizes, torch.is_grad_enabled(), torch.get_num_threads())
+    blocks, ends = (
+        len(weights.blocks) // form.weights_per_block,
+        (len(weights.first), len(weights.last)),
+    )
+    plan = plan_for(
+        form, dtype, blocks, ends, sizes, torch.is_grad_enabled(), torch.get_num_threads()
+    )
     # Kernels check no bounds.
     fits = [w.shape for w in flat] == plan.weight_shapes and (weights.first or x.shape[2] == width)
     return plan if fits else None

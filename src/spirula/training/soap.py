@@ -35,7 +35,7 @@ class SOAP(torch.optim.Optimizer):
 
         Sides longer than `largest_side` are not rotated.
         """
-        self.largest_side = largest_side
+        self.largest_side, self._move = largest_side, ops.SoapStep()
         # Weights of one shape move as one batch, since small ops cost by the call.
         batches = []
         for group in groups:
@@ -52,7 +52,7 @@ class SOAP(torch.optim.Optimizer):
             raise NotImplementedError("SOAP takes no closure.")
         groups = [g for g in self.param_groups if any(w.grad is not None for w in g["params"])]
         counts = [self._count_step(group["params"]) for group in groups]
-        ops.soap_step(map(self._batch, groups, counts))
+        self._move([*map(self._batch, groups, counts)])
         for group, count in zip(groups, counts, strict=True):
             if (count - 1) % group["refresh"] == 0:
                 _refresh(self.state[group["params"][0]], (count - 1) // group["refresh"])
@@ -64,7 +64,8 @@ class SOAP(torch.optim.Optimizer):
     def _count_step(self, weights: list[Tensor]) -> int:
         if not (state := self.state[weights[0]]):
             state.update(_initial_state(weights, self.largest_side))
-        return int(state["step"].add_(1))
+        state["step"].fill_(count := state["step"].item() + 1)
+        return int(count)
 
     def _batch(self, group: dict[str, Any], count: int) -> ops.SoapBatch:
         weights, (fast, slow) = group["params"], group["betas"]
@@ -80,10 +81,10 @@ def _refresh(state: dict[str, Tensor], turns: int) -> None:
         # An eigendecomposition costs the cube of the size, so large sides wait longer.
         if side in state and turns % (1 + state[side].shape[1] // 128) == 0:
             covariance, variance = state[f"{side}_covariance"], state["variance"]
-            basis = torch.linalg.eigh(covariance.double())[1].to(variance.dtype).contiguous()
+            basis = torch.linalg.eigh(covariance.double())[1].to(variance.dtype)
             turn = (state[side].mT @ basis).square()
             variance.copy_(turn.mT @ variance if side == "left" else variance @ turn)
-            state[side] = basis
+            state[side].copy_(basis)
 
 
 def _initial_state(weights: list[Tensor], largest_side: int) -> dict[str, Tensor]:

@@ -1,9 +1,11 @@
 """SOAP's step for all the small weights of a model in one launch, with a job for each weight."""
 
 import array
+import math
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from spirula.ops.codegen import (
     FLOAT32,
@@ -34,7 +36,7 @@ def _update(size: Value, target: Pointer, change: Callable[..., Value], *others:
 
 @kernel
 def _step() -> None:
-    """A batch's record is its rows, columns, place in `space`, and its state's six addresses."""
+    """A batch's record is its rows, columns, its state's six addresses, and its place in `space`."""
     records, numbers, space = pointer(INT64), pointer(FLOAT32), pointer(FLOAT32, "space")
     batch, index = integer("batch"), integer("index")
     weight, gradient = pointer(FLOAT32, "weight"), pointer(FLOAT32, "gradient")
@@ -45,11 +47,11 @@ def _step() -> None:
         (numbers[batch * _NUMBERS + i] for i in range(4)),
     )
     mean, variance, left, left_covariance, right, right_covariance = (
-        record.pointer_at(3 + i, FLOAT32) + index * count
+        record.pointer_at(2 + i, FLOAT32) + index * count
         for i, count in enumerate((size, size, *[rows * rows] * 2, *[columns * columns] * 2))
     )
-    has_left, has_right = (~record[field].equals(0) for field in (5, 7))
-    half, turned = (space + (record[2] + (2 * index + i) * size) for i in range(2))
+    has_left, has_right = (~record[field].equals(0) for field in (4, 6))
+    half, turned = (space + (record[8] + (2 * index + i) * size) for i in range(2))
 
     def rotate(x: Pointer, back: bool = False) -> None:
         """Into `turned`, which x may be."""
@@ -87,39 +89,54 @@ def _step() -> None:
             multiply(a, b, total, (side, size // side, side), total)
 
 
-def suits(batch: SoapBatch) -> bool:
-    """Whether the batch is small float32 weights, with a state that has the right shapes."""
-    count, rows, columns = batch.state["mean"].shape
-    shapes = dict.fromkeys(("mean", "variance"), (count, rows, columns))
-    for side, size in (("left", rows), ("right", columns)):
-        if side in batch.state:
-            shapes[side] = shapes[f"{side}_covariance"] = count, size, size
-    tensors = [*batch.weights, *batch.gradients, *map(batch.state.__getitem__, shapes)]
-    return (
-        0 < rows * columns == batch.weights[0].numel() <= _LARGEST
-        and count == len(batch.weights)
-        and all(batch.state[name].shape == shape for name, shape in shapes.items())
-        and all(x.dtype is torch.float32 and x.is_cpu and x.is_contiguous() for x in tensors)
+def describe(batch: SoapBatch) -> list[int] | None:
+    """A batch's record, if the kernel suits it. The record keeps while its state's tensors do."""
+    state, (count, rows, columns) = batch.state, batch.state["mean"].shape
+    sides = [("left", rows), ("right", columns)]
+    if columns == 1:  # a row fills the lanes, where a column would use one
+        sides.reverse()
+    record, shapes = (
+        [size for _, size in sides],
+        {"mean": (rows, columns), "variance": (rows, columns)},
     )
+    for side, size in sides:
+        shapes[side] = shapes[f"{side}_covariance"] = size, size
+    for name, shape in shapes.items():
+        if name.removesuffix("_covariance") not in state:
+            record.append(0)
+        elif (x := state[name]).shape == (count, *shape) and _is_plain(x, count * math.prod(shape)):
+            record.append(x.data_ptr())
+        else:
+            return None
+    return record if 0 < rows * columns <= _LARGEST and count == len(batch.weights) else None
 
 
-def step(batches: Sequence[SoapBatch]) -> None:
+def _is_plain(x: Tensor, size: int) -> bool:
+    return x.dtype is torch.float32 and x.is_cpu and x.is_contiguous() and x.numel() == size
+
+
+def step(batches: Sequence[tuple[SoapBatch, list[int] | None]]) -> list[SoapBatch]:
+    """Move the batches that suit the kernel, each given with its record. Returns the others."""
     records, numbers, jobs = array.array("q"), array.array("f"), list[tuple[int, ...]]()
-    used = cycles = 0
-    for number, batch in enumerate(batches):
-        state, (count, rows, columns) = batch.state, batch.state["mean"].shape
-        sides = ["left", "right"]
-        if columns == 1:  # a row fills the lanes, where a column would use one
-            rows, columns, sides = columns, rows, sides[::-1]
-        names = "mean", "variance", *(side + end for side in sides for end in ("", "_covariance"))
-        records.extend((rows, columns, used))
-        records.extend([state[name].data_ptr() if name in state else 0 for name in names])
-        numbers.extend((1 - batch.betas[0], 1 - batch.betas[1], batch.rate, batch.shrink))
-        pairs = enumerate(zip(batch.weights, batch.gradients, strict=True))
+    used, cycles, moved, others = 0, 0, list[Tensor](), []
+    for batch, record in batches:
+        weights, size = batch.weights, record[0] * record[1] if record else 0
+        if not (record and all(_is_plain(x, size) for x in (*weights, *batch.gradients))):
+            others.append(batch)
+            continue
+        number, pairs = (
+            len(records) // _FIELDS,
+            enumerate(zip(weights, batch.gradients, strict=True)),
+        )
         jobs += [(number, i, w.data_ptr(), g.data_ptr()) for i, (w, g) in pairs]
-        used += 2 * count * rows * columns
-        cycles += count * (rows * columns * (rows + columns) // 4 + 1000)
-    space = runtime.output((used,), torch.float32)
-    shared = records.buffer_info()[0], numbers.buffer_info()[0], space.data_ptr()
-    launch(_step(), shared, jobs, threads_for(cycles) > 1)
-    torch.autograd.graph.increment_version([w for batch in batches for w in batch.weights])
+        records.extend((*record, used))
+        numbers.extend((1 - batch.betas[0], 1 - batch.betas[1], batch.rate, batch.shrink))
+        used += 2 * len(weights) * size
+        cycles += len(weights) * (size * (record[0] + record[1]) // 4 + 1000)
+        moved += weights
+    if jobs:
+        space = runtime.output((used,), torch.float32)
+        shared = records.buffer_info()[0], numbers.buffer_info()[0], space.data_ptr()
+        launch(_step(), shared, jobs, threads_for(cycles) > 1)
+        torch.autograd.graph.increment_version(moved)
+    return others

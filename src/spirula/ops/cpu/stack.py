@@ -50,7 +50,10 @@ class Plan:
         layout, self.form, self.dtype, self.ends = Layout(type_of(dtype), width), form, dtype, ends
         step = Step(layout, form.activations, form.gelu, form.rests, 1 + form.bidirectional)
         self.shape = shape = Shape(step, order, form.batch_norm)
-        self.output_shape, self.lengths = (batch, time, outputs), torch.full((batch,), time, device="cpu")
+        self.output_shape, self.lengths = (
+            (batch, time, outputs),
+            torch.full((batch,), time, device="cpu"),
+        )
 
         work = blocks * batch * time * layout.pitch * (width + order + 16)
         threads = min(most_threads, threads_for(work * dtype.itemsize / HOST.vector_bytes))
@@ -65,13 +68,21 @@ class Plan:
         ]
 
         block = [(shape.channels, order), (shape.channels,)] * 2 + [(width,)] * 2 * form.batch_norm
-        block += [x for layer in step.layers for x in ((layer.inputs * width, width), (layer.inputs * width,))]
+        block += [
+            x
+            for layer in step.layers
+            for x in ((layer.inputs * width, width), (layer.inputs * width,))
+        ]
         entry, leave = [(width, inputs), (width,)], [(outputs, width), (outputs,)]
         self.weight_shapes = entry[: ends[0]] + leave[: ends[1]] + block * blocks
         # A Linear's backward always writes a bias's gradient, so each end has room for one.
         counts = [math.prod(x) for x in entry + leave + block * blocks]
         places = [*itertools.accumulate(counts, initial=0)]
-        self.pieces = [(0, places[ends[0]]), (places[2], places[2 + ends[1]]), (places[ENDS], places[-1])]
+        self.pieces = [
+            (0, places[ends[0]]),
+            (places[2], places[2 + ends[1]]),
+            (places[ENDS], places[-1]),
+        ]
 
         plane = batch * time * layout.pitch + _SKEW
         self.kept = plane * (blocks * shape.planes + 1 if keeps else shape.planes)
@@ -157,10 +168,14 @@ class Run:
     def _call(self, table: "array.array[int]", own: Tensor) -> tuple[int, ...]:
         """The arguments that every kernel starts with."""
         forward, regions = self.plan.regions[0], self.plan.regions[own is not self.memory]
-        record, weights, *starts = (x.buffer_info()[0] for x in (self.plan.record, table, forward, regions))
+        record, weights, *starts = (
+            x.buffer_info()[0] for x in (self.plan.record, table, forward, regions)
+        )
         return record, weights, starts[0], self.memory.data_ptr(), starts[1], own.data_ptr()
 
-    def _stages(self, call: tuple[int, ...], tensors: Sequence[Tensor | None], is_backward: bool) -> None:
+    def _stages(
+        self, call: tuple[int, ...], tensors: Sequence[Tensor | None], is_backward: bool
+    ) -> None:
         plan, shared = self.plan, (*call, *runtime.addresses(*tensors))
         work = (run_backward if is_backward else run_forward)(plan.shape, self.bits)
         for jobs in reversed(plan.waves) if is_backward else plan.waves:
@@ -173,24 +188,43 @@ class Run:
         plan, table = self.plan, self._table(weights)
         call = self._call(table, self.memory)
         launch(make_filters(plan.shape), call, plan.block_jobs)
-        self.bits = frozenset(ctypes.string_at(self.memory.data_ptr() + self.at.bits, plan.sizes.blocks))
-        y, kept = output(plan.output_shape, plan.dtype, self.is_padded), output((plan.kept,), plan.dtype)
+        self.bits = frozenset(
+            ctypes.string_at(self.memory.data_ptr() + self.at.bits, plan.sizes.blocks)
+        )
+        y, kept = (
+            output(plan.output_shape, plan.dtype, self.is_padded),
+            output((plan.kept,), plan.dtype),
+        )
         self._stages(call, (dense(x), y, None, kept, self.lengths, self.latest), is_backward=False)
         return y, kept
 
     def moments(self) -> Tensor:
         """(blocks, 2, width): the mean and the variance of each norm's input."""
         shape = self.plan.sizes.blocks, 2, self.plan.shape.step.layout.width
-        return self.memory[self.at.moments :][: 8 * math.prod(shape)].view(torch.float64).view(shape)
+        return (
+            self.memory[self.at.moments :][: 8 * math.prod(shape)].view(torch.float64).view(shape)
+        )
 
-    def backward(self, dy: Tensor, x: Tensor, weights: Sequence[Tensor], kept: Tensor) -> list[Tensor]:
+    def backward(
+        self, dy: Tensor, x: Tensor, weights: Sequence[Tensor], kept: Tensor
+    ) -> list[Tensor]:
         """The gradients of the input and of the weights."""
-        plan, table, (memory, at) = self.plan, self._table(weights), self._allocate(is_backward=True)
+        plan, table, (memory, at) = (
+            self.plan,
+            self._table(weights),
+            self._allocate(is_backward=True),
+        )
         call, dx = self._call(table, memory), output(x.shape, plan.dtype, self.is_padded)
-        self._stages(call, (dense(x), dense(dy), dx, kept, self.lengths, self.past), is_backward=True)
+        self._stages(
+            call, (dense(x), dense(dy), dx, kept, self.lengths, self.past), is_backward=True
+        )
         launch(make_filters_backward(plan.shape), call, plan.block_jobs)
         flat, item = output((plan.sizes.copy,), plan.dtype), plan.dtype.itemsize
-        add, copies, to = runtime.add_copies(plan.shape.step.layout.dtype).run, memory.data_ptr() + at.copies, flat.data_ptr()
+        add, copies, to = (
+            runtime.add_copies(plan.shape.step.layout.dtype).run,
+            memory.data_ptr() + at.copies,
+            flat.data_ptr(),
+        )
         for start, stop in plan.pieces:
             add(copies + start * item, plan.sizes.groups, plan.sizes.copy, to, stop - start)
             to += (stop - start) * item

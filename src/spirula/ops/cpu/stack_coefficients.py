@@ -82,9 +82,16 @@ def make_filters_backward(shape: Shape) -> None:
                         copy = lags + group * call.sizes.blocks * shape.coefficients
                         total += copy[lag * channels + channel]
                     rows[channel * terms + lag] = total.get()
-        first, a = shape.first_weight(block, "filters"), call.forward.coefficients(call.forward.at.rows, block)[1]
-        raw, logits, numerator, direct = ((call.weight(first + i), call.gradient(first + i)) for i in range(4))
-        folded_numerator.fold(*_dtypes(shape), True)(a, db, da, *numerator, *direct, *_folding(call))
+        first, a = (
+            shape.first_weight(block, "filters"),
+            call.forward.coefficients(call.forward.at.rows, block)[1],
+        )
+        raw, logits, numerator, direct = (
+            (call.weight(first + i), call.gradient(first + i)) for i in range(4)
+        )
+        folded_numerator.fold(*_dtypes(shape), True)(
+            a, db, da, *numerator, *direct, *_folding(call)
+        )
         sizes = call.sizes.ceiling, order, 0, channels
         denominator.step_up_backward(*_dtypes(shape), False)(*raw, *logits, da, *sizes, space)
 
@@ -94,9 +101,20 @@ def finish_norm(shape: Shape, is_backward: bool) -> None:
     """Turn a block's sums over `count` steps into its norm's terms."""
     call, block, count = Call(shape), integer("block"), integer("count")
     dtype, width, pitch = call.layout.dtype, call.layout.width, call.layout.pitch
-    totals = call.own.sums(block), call.sizes.groups, call.sizes.blocks * 2 * pitch, count, width, pitch
+    totals = (
+        call.own.sums(block),
+        call.sizes.groups,
+        call.sizes.blocks * 2 * pitch,
+        count,
+        width,
+        pitch,
+    )
     moments = call.forward.region(call.forward.at.moments) + block * (2 * width)
     first = shape.first_weight(block, "norm")
-    others = [call.gradient(first), call.gradient(first + 1)] if is_backward else [call.weight(first + 1)]
+    others = (
+        [call.gradient(first), call.gradient(first + 1)]
+        if is_backward
+        else [call.weight(first + 1)]
+    )
     finish = batch_norm.backward_terms if is_backward else batch_norm.forward_terms
     finish(dtype)(*totals, moments, call.weight(first), *others, call.own.terms(block))

@@ -66,7 +66,9 @@ class _Job(Call):
             for done in loop(0, stop - start, self.sizes.span):
                 size = minimum(self.sizes.span, stop - start - done)
                 first = stop - done - size if self.is_backward else start + done
-                goes_on = first + size < length if self.is_backward else (first > 0) | self.is_carried
+                goes_on = (
+                    first + size < length if self.is_backward else (first > 0) | self.is_carried
+                )
                 carried = self.carried + row * self.blocks * self.shape.state_size
                 yield _Span(row * self.sizes.time + first, size, goes_on, first.equals(0), carried)
 
@@ -101,12 +103,24 @@ class _Job(Call):
             carried = span.carried + block * shape.state_size
             state = Pointer(where(self.is_carried, carried.address, state.address), FLOAT64)
         for direction, bits in itertools.product(range(shape.step.directions), sorted(self.bits)):
-            b, a = (x + direction * self.layout.width for x in memory.coefficients(memory.at.lags, block))
-            travel = span.goes_on.to(INT64), span.size - direction, -1 if direction != self.is_backward else 1
+            b, a = (
+                x + direction * self.layout.width
+                for x in memory.coefficients(memory.at.lags, block)
+            )
+            travel = (
+                span.goes_on.to(INT64),
+                span.size - direction,
+                -1 if direction != self.is_backward else 1,
+            )
             bank = Bank(self.layout, shape.order, Type("float", bits), shape.normed)
             run = (filter_span_backward if self.is_backward else filter_span)(bank)
             with when(memory.region(memory.at.bits, UINT8)[block].equals(bits)):
-                yield direction, functools.partial(run, b, a, shape.channels, memory.terms(block), state, *travel)
+                yield (
+                    direction,
+                    functools.partial(
+                        run, b, a, shape.channels, memory.terms(block), state, *travel
+                    ),
+                )
 
     def at_rest(self, block: Value) -> tuple[Pointer, Pointer]:
         """The planes of one step of zeros through a block's step function, and its output."""
@@ -138,7 +152,9 @@ def run_forward(shape: Shape, bits: frozenset[int]) -> None:
             with when(job.blocks > block):
                 add_moments(dtype)(x, x, job.own.sums(job.in_group(block)), size, pitch)
 
-    def through_end(end: int, x: Matrix, y: Matrix, size: Value, inputs: Index, outputs: Index) -> None:
+    def through_end(
+        end: int, x: Matrix, y: Matrix, size: Value, inputs: Index, outputs: Index
+    ) -> None:
         with when(minimum(inputs, outputs) > 0):
             weight, bias = Matrix(job.weight(end), inputs), Matrix(job.weight(end + 1), 0)
             multiply(x, weight.T, y, (size, inputs, outputs), bias)
@@ -172,7 +188,9 @@ def run_backward(shape: Shape, bits: frozenset[int]) -> None:
     """`y` is the output's gradient, and `carried` the states as they were before the call."""
     job = _Job(shape, bits, is_backward=True)
     (dtype, width), pitch, sizes, memory = job.layout, job.pitch, job.sizes, job.own
-    running, normed = (memory.region(start, dtype) for start in (memory.at.running, memory.at.normed))
+    running, normed = (
+        memory.region(start, dtype) for start in (memory.at.running, memory.at.normed)
+    )
     filtered = memory.region(memory.at.filtered, dtype) + job.index * sizes.span * pitch
     sums = local(INT64, 2 * len(shape.step.activations))
 
@@ -186,13 +204,17 @@ def run_backward(shape: Shape, bits: frozenset[int]) -> None:
     def through_end(end: int, dy: Matrix, x: Matrix, dx: Matrix, *lengths: Index) -> None:
         size, inputs, outputs = lengths
         with when(minimum(inputs, outputs) > 0):
-            emit_backward(dy, x, job.weight(end), dx, job.gradient(end, job.group), (size, inputs, outputs))
+            emit_backward(
+                dy, x, job.weight(end), dx, job.gradient(end, job.group), (size, inputs, outputs)
+            )
         with otherwise():
             job.copy(dy, dx, size)
 
     def through_step(block: Value, d: Pointer, span: _Span) -> None:
         for i in range(2 * len(shape.step.activations)):
-            sums[i] = job.gradient(shape.first_weight(block, "step") + i, job.group).address.to(INT64)
+            sums[i] = job.gradient(shape.first_weight(block, "step") + i, job.group).address.to(
+                INT64
+            )
         run = functools.partial(step_span_backward(shape.step), job.step_weights(block))
         if shape.step.rests:
             zeros, drest = job.at_rest(block)
@@ -215,7 +237,10 @@ def run_backward(shape: Shape, bits: frozenset[int]) -> None:
     for span in job.spans():
         at, size, d = span.at, span.size, Matrix(running, pitch).at(span.at)
         with when(job.has_stage(job.blocks + 1)):
-            last, dy = Matrix(job.planes(job.blocks, at), pitch), job.outer(job.y, sizes.outputs, at)
+            last, dy = (
+                Matrix(job.planes(job.blocks, at), pitch),
+                job.outer(job.y, sizes.outputs, at),
+            )
             if pitch > width:
                 job.clear(d.data, size)
             through_end(_EXIT, dy, last, d, size, width, sizes.outputs)
