@@ -171,7 +171,7 @@ class Block(Residual):
         return y
 
     def _add_weights(self, weights: list[Tensor]) -> tuple[Any, ...] | None:
-        """Append this block's weights to a stack's, and return the fields of its form, if it fits."""
+        """Append this block's weights to a stack's, and return its form's fields, if it fits."""
         parts: dict[str, Any] = self._modules  # attributes are slow to look up
         rtf, norm, is_glu = parts.get("rtf"), parts.get("normalize"), self.activation == "glu"
         if rtf is None or not is_plain(rtf, RTF) or rtf.constraint != "stable":

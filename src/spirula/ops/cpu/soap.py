@@ -36,7 +36,7 @@ def _update(size: Value, target: Pointer, change: Callable[..., Value], *others:
 
 @kernel
 def _step() -> None:
-    """A batch's record is its rows, columns, its state's six addresses, and its place in `space`."""
+    """A batch's record is its rows, columns, six addresses of state, and its place in `space`."""
     records, numbers, space = pointer(INT64), pointer(FLOAT32), pointer(FLOAT32, "space")
     batch, index = integer("batch"), integer("index")
     weight, gradient = pointer(FLOAT32, "weight"), pointer(FLOAT32, "gradient")

@@ -1,4 +1,4 @@
-"""Where a fused stack's kernels find everything, so that Python passes them only a few addresses."""
+"""Where a fused stack's kernels find everything, so that Python passes only a few addresses."""
 
 from typing import Generic, NamedTuple, TypeVar
 
