@@ -7,7 +7,7 @@ from helpers import assert_near
 from torch import nn
 
 from spirula import backend
-from spirula.ops.cpu import threads as launcher
+from spirula.ops.cpu import soap as kernels
 from spirula.training.optimizers import make_optimizer
 from spirula.training.soap import SOAP
 
@@ -18,7 +18,7 @@ SHAPES = [(), (1,), (7,), (50,), (1, 9), (19, 1), (19, 5), (19, 5), (3, 4, 5), (
 def test_the_kernel_takes_the_references_steps(count, threads, monkeypatch):
     """Both start from one state, as eigenvectors would magnify their rounding."""
     threads(count)
-    monkeypatch.setattr(launcher, "_CYCLES_PER_THREAD", 1)
+    monkeypatch.setattr(kernels, "_WORTH_SHARING", 1)
     found = []
     for name in ("auto", "reference"):
         torch.manual_seed(0)

@@ -22,10 +22,11 @@ from spirula.ops.codegen import (
 )
 from spirula.ops.cpu import runtime
 from spirula.ops.cpu.linear import Matrix, multiply
-from spirula.ops.cpu.threads import launch, threads_for
+from spirula.ops.cpu.threads import launch
 from spirula.ops.reference.soap import EPSILON, SoapBatch
 
 _LARGEST = 1 << 17  # a larger weight deserves all the threads
+_WORTH_SHARING = 400_000  # cycles: a weight that another thread moves has left this one's cache
 _NUMBERS, _FIELDS = 4, 9  # in a batch's two records
 
 
@@ -137,6 +138,6 @@ def step(batches: Sequence[tuple[SoapBatch, list[int] | None]]) -> list[SoapBatc
     if jobs:
         space = runtime.output((used,), torch.float32)
         shared = records.buffer_info()[0], numbers.buffer_info()[0], space.data_ptr()
-        launch(_step(), shared, jobs, threads_for(cycles) > 1)
+        launch(_step(), shared, jobs, cycles > _WORTH_SHARING)
         torch.autograd.graph.increment_version(moved)
     return others

@@ -10,13 +10,30 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from spirula.ops.codegen import INT64, Kernel, call_address, integer, kernel, loop, pointer, when
+from spirula.ops.codegen import (
+    INT64,
+    Index,
+    Kernel,
+    call_address,
+    integer,
+    kernel,
+    loop,
+    pointer,
+    when,
+)
 
 _CYCLES_PER_THREAD = 40_000  # less work than this does not pay for waking a thread
 
+
+def _find_openmp() -> list[int] | None:
+    """Where the calls are that start and end a parallel region, in GNU's or LLVM's library."""
+    linked = ctypes.CDLL(torch._C.__file__)
+    calls = [getattr(linked, f"GOMP_parallel_{name}", None) for name in ("start", "end")]
+    return [ctypes.cast(call, ctypes.c_void_p).value or 0 for call in calls] if all(calls) else None
+
+
 # Torch's OpenMP threads spin between its ops, so a pool of our own would fight them for cores.
-_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-_openmp = ctypes.cast(_parallel, ctypes.c_void_p).value
+_openmp = _find_openmp()
 
 
 def _forget_openmp() -> None:
@@ -48,19 +65,31 @@ def split_rows(x: Tensor) -> list[tuple[int, int]]:
 
 
 @kernel
-def _take_jobs(arity: int) -> None:
-    """The table holds the number of jobs taken, their total, a function, and its arguments."""
+def _take_jobs(arity: int, is_caller: bool) -> None:
+    """The table holds the number of jobs taken, their total, a function, and its arguments.
+
+    The first job is always the caller's. So it finds what it wrote last time in its own cache.
+    """
     table = pointer(INT64, "table")
-    for _ in loop(table[1]):
+
+    def run(job: Index) -> None:
+        call_address(table[2], *(table[3 + job * arity + i] for i in range(arity)))
+
+    if is_caller:
+        run(0)
+    for _ in loop(1, table[1]):
         job = table.fetch_add(0, 1)
         with when(job < table[1]):
-            call_address(table[2], *(table[3 + job * arity + i] for i in range(arity)))
+            run(job)
 
 
 @kernel
-def _start_team() -> None:
-    parallel, task, table, size = (integer(name) for name in ("parallel", "task", "table", "size"))
-    call_address(parallel, task, table, size, size - size)
+def _run_team(arity: int) -> None:
+    start, end, task = integer("start"), integer("end"), integer("task")
+    table = pointer(INT64, "table")
+    call_address(start, task, table, integer("threads"))
+    _take_jobs(arity, True)(table)
+    call_address(end)
 
 
 def launch(
@@ -76,17 +105,17 @@ def launch(
         for job in jobs:
             work.run(*shared, *job)
         return
-    arity, table = len(work.body.parameters), array.array("q", (0, len(jobs), work.address))
+    arity, table = len(work.body.parameters), array.array("q", (1, len(jobs), work.address))
     for job in jobs:
         table.extend((*shared, *job))
     if len(table) != 3 + arity * len(jobs):
         raise TypeError(f"{work.name} takes {arity} arguments.")
-    worker, address = _take_jobs(arity), table.buffer_info()[0]
+    worker, address = _take_jobs(arity, False), table.buffer_info()[0]
     if _openmp is not None:
         # Always torch's own team size: OpenMP would end and restart threads to change it.
-        _start_team().run(_openmp, worker.address, address, threads)
+        _run_team(arity).run(*_openmp, worker.address, address, threads)
         return
     with ThreadPoolExecutor(threads - 1) as pool:
         for _ in range(min(threads, len(jobs)) - 1):
             pool.submit(worker.run, address)
-        worker.run(address)
+        _take_jobs(arity, True).run(address)
