@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spirula.errors import SpirulaError
 from spirula.ops.cpu.runtime import dense, expect
-from spirula.ops.cpu.stack import Plan, Run, plan_for
+from spirula.ops.cpu.stack.run import Plan, Run, plan_for
 from spirula.ops.dispatch import Route, choose, is_transformed
 from spirula.ops.norms import process_count
 from spirula.ops.reference import stack as reference

@@ -5,7 +5,6 @@ the output's gradient run backward through 1/A, the input's gradient is g run ba
 and those of b and a are g's correlations with the input and the output.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -29,9 +28,9 @@ from spirula.ops.codegen import (
     where,
 )
 from spirula.ops.cpu.batch_norm import normalizer
-from spirula.ops.cpu.stack_layout import Layout
+from spirula.ops.cpu.lanes import Lanes, feed_back, feed_forward
+from spirula.ops.cpu.stack.layout import Layout
 
-_BLOCK = 8 if HOST.registers > 16 else 6  # outputs that stay in registers
 _TILE = 96  # steps between two copies, in whole blocks
 _MOST_LAGS = HOST.registers // 2 - 2  # correlated at once, each with two sums in registers
 _TINY = {32: 1e-25, 64: 1e-250}  # a decay ends here, as subnormal numbers can be very slow
@@ -77,84 +76,48 @@ class _Pass:
             normalize = normalizer(self.terms + column, self.bank.layout.pitch, self.lanes)
         return lambda t: normalize(x.load(self.place(t, column), self.lanes)).to(self.bank.exact)
 
-    def coefficients(self, column: Value) -> tuple["_Line", "_Line"]:
-        """b and a, each indexed by its lag."""
-        lines = _Line(self, self.bank.order + 1), _Line(self, self.bank.order + 1)
-        for line, source, first in zip(lines, (self.b, self.a), (0, 1), strict=True):
-            for lag in loop(first, self.bank.order + 1):
-                at, count = (lag - first) * self.channels + column, self.bank.layout.real(column)
-                line[lag] = source.load(at, self.lanes, count).to(self.bank.exact)
+    def line(self, size: int) -> Lanes:
+        return Lanes(local(self.bank.exact, size * self.lanes), self.lanes)
+
+    def coefficients(self, column: Value) -> tuple[Lanes, Lanes]:
+        """B, and -A without its leading 1, each with its last term first."""
+        order, real = self.bank.order, self.bank.layout.real(column)
+        lines = self.line(order + 1), self.line(order)
+        for line, source, terms, sign in zip(
+            lines, (self.b, self.a), (order + 1, order), (1, -1), strict=True
+        ):
+            for i in loop(terms):
+                value = source.load(i * self.channels + column, self.lanes, real)
+                line[terms - 1 - i] = value.to(self.bank.exact) * sign
         return lines
 
-    def history(self, column: Value, slot: int) -> Iterator["_Line"]:
+    def history(self, column: Value, slot: int) -> Iterator[Lanes]:
         """A tile's values, after the `order` that came before. These come from the state."""
         order = self.bank.order
         state = self.state + column
-        line = _Line(self, order + _TILE, order)
-        for i in loop(order + _TILE):
-            line[i - order] = self.zero
+        line = self.line(order + _TILE)
+        line.clear(order + _TILE)
         with when(self.has_state):
             for i in loop(order):
-                line[i - order] = self.recalled(state, slot, i)
-        yield line
+                line[i] = self.recalled(state, slot, i)
+        yield line + order
         for i in loop(order):
-            state.store((slot * order + i) * self.bank.layout.pitch, line[i - order].to(FLOAT64))
+            state.store((slot * order + i) * self.bank.layout.pitch, line[i].to(FLOAT64))
 
     def recalled(self, state: Pointer, slot: int, i: Value) -> Value:
         """A vector of a state, which is (2, order, pitch)."""
         at = (slot * self.bank.order + i) * self.bank.layout.pitch
         return state.load(at, self.lanes).to(self.bank.exact)
 
-    def advance(self, line: "_Line", count: Value) -> None:
+    def advance(self, line: Lanes, count: Value) -> None:
         for i in loop(-self.bank.order, 0):
             value = line[count + i]
             line[i] = where(abs(value) < _TINY[self.bank.exact.bits], 0.0, value)
 
 
-class _Line:
-    """Vectors on the stack, indexed from `-before`."""
-
-    def __init__(self, owner: _Pass, size: int, before: int = 0) -> None:
-        self._lanes = owner.lanes
-        self._data = local(owner.bank.exact, size * owner.lanes) + before * owner.lanes
-
-    def __getitem__(self, at: Index) -> Value:
-        return self._data.load(at * self._lanes, self._lanes)
-
-    def __setitem__(self, at: Index, x: Value) -> None:
-        self._data.store(at * self._lanes, x)
-
-    def around(self, t: Value) -> Callable[[int], Value]:
-        """Reads by the distance from t, each place once."""
-        here = self._data + t * self._lanes
-        return functools.cache(lambda i: here.load(i * self._lanes, self._lanes))
-
-
-def _times_b(b: _Line, x: _Line, t: Value, order: int) -> list[Value]:
-    """A block of B x, from step t on."""
-    read, tap = x.around(t), b[order]
-    sums = [tap * read(i - order) for i in range(_BLOCK)]
-    for lag in range(order - 1, -1, -1):
-        tap = b[lag]
-        sums = [total + tap * read(i - lag) for i, total in enumerate(sums)]
-    return sums
-
-
-def _over_a(sums: list[Value], a: _Line, y: _Line, t: Value, order: int) -> None:
-    """Divide a block by A, into y. The latest outputs are used last, as they come late."""
-    read, tap = y.around(t), functools.cache(a.__getitem__)
-    for lag in range(order, 0, -1):
-        for i in range(min(lag, _BLOCK)):
-            sums[i] -= tap(lag) * read(i - lag)
-    for i in range(_BLOCK):
-        y[t + i] = sums[i]
-        for later in range(i + 1, min(_BLOCK, i + order + 1)):
-            sums[later] -= tap(later - i) * sums[i]
-
-
 @kernel
 def filter_span(bank: Bank) -> None:
-    run, dtype = _Pass(bank), bank.layout.dtype
+    run, dtype, order = _Pass(bank), bank.layout.dtype, bank.order
     x, y = pointer(dtype, "x"), pointer(dtype, "y")
     for column in run.columns():
         (b, a), read = run.coefficients(column), run.reader(x, column, is_input=True)
@@ -163,8 +126,8 @@ def filter_span(bank: Bank) -> None:
                 for first, count in run.tiles():
                     for t in loop(count):
                         inputs[t] = read(first + t)
-                    for t in loop(0, count, _BLOCK):
-                        _over_a(_times_b(b, inputs, t, bank.order), a, outputs, t, bank.order)
+                    for t in loop(-order, count - order, inputs.block):
+                        feed_back(a, order, outputs + t, feed_forward(b, order, inputs + t))
                     for t in loop(count):
                         y.store(run.place(first + t, column), outputs[t].to(dtype))
                     run.advance(inputs, count)
@@ -185,18 +148,17 @@ def filter_span_backward(bank: Bank) -> None:
     for column in run.columns():
         (b, a), read = run.coefficients(column), run.reader(dy, column)
         sources = run.reader(x, column, is_input=True), run.reader(y, column)
-        changes, sums = _Line(run, _TILE), _Line(run, 2 * (order + size))
-        for i in loop(2 * (order + size)):
-            sums[i] = run.zero
+        changes, sums = run.line(_TILE), run.line(2 * (order + 1))
+        sums.clear(2 * (order + 1))
         for g in run.history(column, 0):
             for first, count in run.tiles():
                 for t in loop(count):
                     g[t] = read(first + t)
                     for source in (x, y):
                         source.prefetch(run.place(first + t, column))
-                for t in loop(0, count, _BLOCK):
-                    _over_a([g[t + i] for i in range(_BLOCK)], a, g, t, order)
-                    for i, change in enumerate(_times_b(b, g, t, order)):
+                for t in loop(0, count, g.block):
+                    feed_back(a, order, g + (t - order), [g[t + i] for i in range(g.block)])
+                    for i, change in enumerate(feed_forward(b, order, g + (t - order))):
                         changes[t + i] = change
                 for t in loop(count):
                     at = run.place(first + t, column)
@@ -205,10 +167,10 @@ def filter_span_backward(bank: Bank) -> None:
                     lags = range(lag, min(lag + size, order + 1))
                     totals = [[variable(run.zero), variable(run.zero)] for _ in lags]
                     for t in loop(count):
-                        factors, earlier = [source(first + t) for source in sources], g.around(t)
+                        factors, earlier = [source(first + t) for source in sources], g + t
                         for k, pair in zip(lags, totals, strict=True):
                             for total, factor in zip(pair, factors, strict=True):
-                                total += earlier(-k) * factor
+                                total += earlier[-k] * factor
                     for k, pair in zip(lags, totals, strict=True):
                         for side, total in enumerate(pair):
                             sums[2 * k + side] += total.get()

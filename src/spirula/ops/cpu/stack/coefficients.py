@@ -18,7 +18,7 @@ from spirula.ops.codegen import (
 )
 from spirula.ops.cpu import batch_norm, denominator, folded_numerator, poles
 from spirula.ops.cpu.lanes import WIDE
-from spirula.ops.cpu.stack_memory import Call, Shape
+from spirula.ops.cpu.stack.memory import Call, Shape
 from spirula.ops.reference.filters import REFLECTIONS
 
 

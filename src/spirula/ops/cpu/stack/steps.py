@@ -27,7 +27,7 @@ from spirula.ops.codegen import (
     variable,
 )
 from spirula.ops.cpu.linear import pack
-from spirula.ops.cpu.stack_layout import Layout
+from spirula.ops.cpu.stack.layout import Layout
 
 Values = Sequence[Value]
 

@@ -4,7 +4,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from spirula.ops.codegen import FLOAT64, INT64, UINT8, Index, Pointer, Type, Value, pointer
 from spirula.ops.cpu.batch_norm import TERMS
-from spirula.ops.cpu.stack_steps import Step
+from spirula.ops.cpu.stack.steps import Step
 
 Number = TypeVar("Number", int, Value)
 

@@ -32,9 +32,9 @@ from spirula.ops.codegen import (
 )
 from spirula.ops.cpu.batch_norm import add_moments, apply_terms
 from spirula.ops.cpu.linear import Matrix, add_rows, emit_backward, multiply
-from spirula.ops.cpu.stack_filters import Bank, filter_span, filter_span_backward
-from spirula.ops.cpu.stack_memory import Call, Shape
-from spirula.ops.cpu.stack_steps import step_span, step_span_backward
+from spirula.ops.cpu.stack.filters import Bank, filter_span, filter_span_backward
+from spirula.ops.cpu.stack.memory import Call, Shape
+from spirula.ops.cpu.stack.steps import step_span, step_span_backward
 
 _ENTRY, _EXIT = 0, 2  # in the table of weights
 
