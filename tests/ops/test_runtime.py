@@ -1,9 +1,9 @@
+import ctypes
 import errno
 import importlib.util
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,9 @@ from helpers import assert_near, random_masks, trained
 from spirula import RTF, AttentionBlock, TCBlock
 from spirula.layers import ShortConv
 from spirula.models.block import Block
-from spirula.ops.cpu import jit, runtime
+from spirula.ops.codegen import call_address, integer, kernel
+from spirula.ops.cpu import jit
+from spirula.ops.cpu import threads as launcher
 
 
 def everything(layer, x, *masks):
@@ -33,31 +35,37 @@ def test_threads_do_not_change_results(threads, monkeypatch, count, openmp, batc
     threads(1)
     expected = everything(layer, *arguments)
     threads(count)
-    monkeypatch.setattr(runtime, "_CYCLES_PER_THREAD", 1)
+    monkeypatch.setattr(launcher, "_CYCLES_PER_THREAD", 1)
     if not openmp:
-        monkeypatch.setattr(runtime, "_openmp", None)
+        monkeypatch.setattr(launcher, "_openmp", None)
     for actual, alone in zip(everything(layer, *arguments), expected, strict=True):
         assert_near(actual, alone, 1e-9)
     assert torch.get_num_threads() == count
 
 
+@kernel
+def call_back():
+    call_address(integer("function"), integer("job"))
+
+
 @pytest.mark.parametrize("count", [1, 2, 3])
-def test_work_follows_the_thread_count(threads, count):
+@pytest.mark.parametrize("openmp", [True, False])
+def test_each_job_runs_once_and_the_first_on_the_caller(threads, monkeypatch, count, openmp):
     threads(count)
-    seen = set()
+    if not openmp:
+        monkeypatch.setattr(launcher, "_openmp", None)
+    seen, meeting = [], threading.Barrier(count, timeout=60)
 
-    def work(_):
-        seen.add(threading.get_ident())
-        time.sleep(0.2)
+    @ctypes.CFUNCTYPE(None, ctypes.c_int64)
+    def work(job):
+        seen.append((job, threading.get_ident()))
+        meeting.wait()
 
-    runtime.run(work, runtime.split(64, runtime.threads_for(1e12)))
-    assert len(seen) == count
-
-
-def test_an_error_in_a_thread_reaches_the_caller(threads):
-    threads(2)
-    with pytest.raises(ZeroDivisionError):
-        runtime.run(lambda job: 1 / job, [1, 0])
+    address = ctypes.cast(work, ctypes.c_void_p).value
+    launcher.launch(call_back(), [address], [[job] for job in range(6)])
+    assert sorted(job for job, _ in seen) == list(range(6))
+    assert (0, threading.get_ident()) in seen
+    assert len({thread for _, thread in seen}) == count == launcher.threads_for(1e12)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="fork is safe only on Linux")
@@ -76,11 +84,10 @@ def test_forked_workers_survive(threads):
 def test_a_new_process_loads_kernels_from_disk():
     RTF(2, 2, 8)(torch.randn(1, 8, 2))
     program = (
-        "import torch, spirula; spirula.RTF(2, 2, 8)(torch.randn(1, 8, 2));"
-        "stats = spirula.ops.cpu.convolution._convolve.stats;"
-        "print(len(stats.cache_hits), len(stats.cache_misses))"
+        "import torch, spirula; from spirula.ops.codegen import jit; del jit._Compiler.compile;"
+        "spirula.RTF(2, 2, 8)(torch.randn(1, 8, 2))"
     )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["1", "0"]
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize("time", [5, 40_000])

@@ -1,12 +1,14 @@
 """Convolutions of a few taps, and attention. `reference/snail.py` defines them."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from spirula.ops.cpu import causal_attention as attention
 from spirula.ops.cpu import dense, gate
 from spirula.ops.cpu import short_convolution as short
-from spirula.ops.dispatch import Route, choose, make_autograd_op, tuned
+from spirula.ops.dispatch import Route, dispatched, is_on_cpu, make_autograd_op, tuned
 from spirula.ops.portable import attention as portable
 from spirula.ops.precision import cast, working
 from spirula.ops.reference import snail as reference
@@ -34,7 +36,7 @@ _dense_stack = tuned(
     outputs_like=dense.outputs_like,
     keeps=True,
 )
-_attend = make_autograd_op(
+_attend_on_cpu = make_autograd_op(
     "cpu",
     reference.attend,
     attention.forward,
@@ -42,6 +44,13 @@ _attend = make_autograd_op(
     differentiable=1,
     outputs_like=lambda qkv, first, _, keys: qkv.new_empty((*first.shape, qkv.shape[2] - 2 * keys)),
 )
+_attend = {
+    sees_all: dispatched(
+        reference.attend,
+        {Route.NUMBA: _attend_on_cpu, Route.TORCH: partial(portable.attend, sees_all=sees_all)},
+    )
+    for sees_all in (False, True)
+}
 _append_attention = make_autograd_op(
     "cpu",
     reference.append_attention,
@@ -83,10 +92,8 @@ def attend(qkv: Tensor, first: Tensor, heads: int, key_size: int, sees_all: bool
     `sees_all` promises that every step is a query, and that `first` is all zeros.
     """
     given = working(qkv), first, heads, key_size
-    route = choose("attend", given) if first.numel() else Route.REFERENCE
-    if route is Route.TORCH:
-        return cast(portable.attend(*given, sees_all), qkv.dtype)
-    return cast((_attend if route is Route.NUMBA else reference.attend)(*given), qkv.dtype)
+    op = _attend[sees_all] if first.numel() else reference.attend
+    return cast(op(*given), qkv.dtype)
 
 
 def append_attention(
@@ -94,7 +101,7 @@ def append_attention(
     sees_all: bool = False,
 ) -> Tensor:  # fmt: skip
     """x (batch, time, channels), and then what it reads, by `attend` on its linear projection."""
-    if is_full(x) and choose("append_attention", (x, weight, bias, first)) is Route.NUMBA:
+    if is_full(x) and is_on_cpu(x, weight, bias, first):
         weights = cast(weight, x.dtype), cast(bias, x.dtype)
         return _append_attention(x, *weights, first, heads, key_size)
     read = attend(linear(working(x), weight, bias), first, heads, key_size, sees_all)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from spirula.ops.cpu import soap as kernels
-from spirula.ops.dispatch import Route, choose
+from spirula.ops.dispatch import is_on_cpu
 from spirula.ops.reference import soap as reference
 from spirula.ops.reference.soap import SoapBatch
 
@@ -20,7 +20,7 @@ class SoapStep:
         self._known: dict[tuple[int, ...], tuple[list[Tensor], list[int] | None]] = {}
 
     def __call__(self, batches: Sequence[SoapBatch]) -> None:
-        if batches and choose("soap", [batch.gradients[0] for batch in batches]) is Route.NUMBA:
+        if batches and is_on_cpu(*(batch.gradients[0] for batch in batches)):
             known, self._known, described = self._known, {}, []
             for batch in batches:
                 key = tuple(map(id, batch.state.values()))  # the entry keeps them alive

@@ -9,7 +9,7 @@ from torch import Tensor
 from spirula.errors import SpirulaError
 from spirula.ops.cpu.runtime import dense, expect
 from spirula.ops.cpu.stack.run import Plan, Run, plan_for
-from spirula.ops.dispatch import Route, choose, is_transformed
+from spirula.ops.dispatch import is_on_cpu, is_transformed
 from spirula.ops.norms import process_count
 from spirula.ops.reference import stack as reference
 from spirula.ops.reference.stack import StackForm, StackWeights
@@ -59,7 +59,7 @@ def _plan(x: Tensor, form: StackForm, weights: StackWeights, flat: list[Tensor])
     dtype = x.dtype
     if (
         torch.compiler.is_compiling()
-        or choose("block_stack", [x, *flat]) is not Route.NUMBA
+        or not is_on_cpu(x, *flat)
         or dtype not in (torch.float32, torch.float64)
         or torch.is_autocast_enabled("cpu")
         or x.dim() != 3
