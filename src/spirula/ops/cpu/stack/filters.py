@@ -33,7 +33,7 @@ from spirula.ops.cpu.stack.layout import Layout
 
 _TILE = 96  # steps between two copies, in whole blocks
 _MOST_LAGS = HOST.registers // 2 - 2  # correlated at once, each with two sums in registers
-_TINY = {32: 1e-25, 64: 1e-250}  # a decay ends here, as subnormal numbers can be very slow
+_TINY = {32: 1e-32, 64: 1e-280}  # a decay ends here, as subnormal numbers can be very slow
 
 
 class Bank(NamedTuple):
