@@ -16,15 +16,6 @@ from spirula.models.embeddings import ConvEmbedding
 from spirula.ops.reference import snail, stepwise
 
 
-def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-    real = (torch.arange(x.shape[1]) < lengths[:, None]).flatten().nonzero()[:, 0]
-    steps = x.flatten(0, 1)
-    y, mean, scale = torch.native_batch_norm(
-        steps.index_select(0, real), weight, bias, None, None, True, 0.0, 1e-5
-    )
-    return torch.zeros_like(steps).index_copy_(0, real, y).view_as(x), mean, scale**-2
-
-
 def short_convolution(x: Tensor, taps: Tensor, bias: Tensor, _: None) -> Tensor:
     weight, padding = taps.flip(0).T[:, None, None], (0, len(taps) - 1)
     y = F.conv2d(x.mT[:, :, None], weight, bias, padding=padding, groups=x.shape[2])
@@ -35,7 +26,6 @@ PLAIN: dict[str, Callable[..., object]] = {
     "linear": F.linear,
     "mix": lambda *given, gelu: stepwise.mix(*given, gelu),
     "short_convolution": short_convolution,
-    "batch_norm": batch_norm,
     "append_gated": snail.append_gated,
     "pooled_convolution": lambda x, w: stepwise.pooled_convolution(w, x).permute(0, 3, 1, 2),
     "block_stack": lambda *_: None,  # the blocks then run op by op
@@ -63,7 +53,6 @@ def main() -> None:
     ragged = [torch.randn(16, 256, 1), torch.randint(200, 257, (16,))]
     sizes = {"state_size": 16, "trunc_len": 256}
     compare("classifier", Classifier(1, "01", **sizes), ragged, ["block_stack"])
-    compare("with dropout", Classifier(1, "01", dropout=0.1, **sizes), ragged, ["batch_norm"])
     stack = "linear(32) tc(32) tc(32) attention(32, 32)"
     agent = SNAIL(12, 4, 100, stack, temporal="rtf", state_size=2)
     compare("agent", agent, [torch.randn(64, 100, 12)], ["append_gated"])

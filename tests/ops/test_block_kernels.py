@@ -51,7 +51,13 @@ def test_batch_norm(shape, padded, dtype):
     if padded:
         x[torch.arange(shape[1]) >= lengths[:, None]] = torch.nan
     tensors = x, *torch.randn(2, shape[2], dtype=dtype)
-    compare(lambda *a: ops.batch_norm(*a)[0], tensors, lengths, tolerance=4 * tolerance_of(dtype))
+    against_the_reference(
+        "auto",
+        lambda *a: ops.batch_norm(*a)[0],
+        tensors,
+        lengths,
+        tolerance=4 * tolerance_of(dtype),
+    )
     real = x[~x.isnan().any(2)]
     for found, moment in zip(
         ops.batch_norm(*tensors, lengths)[1:],
@@ -148,7 +154,6 @@ def test_pooled_convolution(shape, width, dtype):
     [
         (ops.linear, [(2, 3), (4, 5), (4,)], ()),
         (partial(ops.mix, gelu=True), [(1, 2, 3), (1, 2, 2), (5, 2), (5,)], ()),
-        (ops.batch_norm, [(1, 2, 3), (3,), (2,)], ()),
         (ops.short_convolution, [(1, 2, 3), (3, 2), (3,)], ()),
         (ops.pooled_convolution, [(1, 3, 4, 4), (8, 1, 3, 3)], ()),
         (ops.dense_stack, [(1, 4, 3), (24,), (1, 2)], (1,)),

@@ -6,18 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spirula.ops.cpu import batch_norm as over_batch
-from spirula.ops.dispatch import tuned
+from spirula.ops.dispatch import has_values, is_on_cpu
+from spirula.ops.portable import norms as portable
 from spirula.ops.precision import cast, working
 from spirula.ops.reference import norms as reference
-
-_batch_norm = tuned(
-    reference.batch_norm,
-    over_batch.forward,
-    over_batch.backward,
-    differentiable=3,
-    outputs_like=lambda x, weight, *_: (x.new_empty(x.shape), x.new_empty(2, *weight.shape)),
-)
 
 
 def process_count() -> int:
@@ -49,8 +41,10 @@ def batch_norm(
     given = signal, cast(weight, signal.dtype), cast(bias, signal.dtype), lengths
     if process_count() > 1:
         y, moments = reference.pooled_batch_norm(*given, _SumOverProcesses.apply)
+    elif is_on_cpu(*given) and has_values(x):  # elsewhere, finding the real steps would stall
+        y, moments = portable.batch_norm(*given)
     else:
-        y, moments = (_batch_norm if x.numel() else reference.batch_norm)(*given)
+        y, moments = reference.batch_norm(*given)
     mean, variance = moments.detach()
     return cast(y, x.dtype), mean, variance
 

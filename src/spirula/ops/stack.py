@@ -14,7 +14,7 @@ from spirula.ops.norms import process_count
 from spirula.ops.reference import stack as reference
 from spirula.ops.reference.stack import StackForm, StackWeights
 
-# Past these, the FFT and the general product are as fast, and take less memory.
+# Past this order the FFT is as fast, and past this width a tile outgrows a thread's stack.
 _HIGHEST_ORDER, _WIDEST = 32, 128
 
 

@@ -1,4 +1,4 @@
-"""What a fused stack does once for each block: make its filters, and finish its norm's sums."""
+"""From each block's raw weights to its filters' coefficients, and back for their gradients."""
 
 import torch
 
@@ -16,7 +16,7 @@ from spirula.ops.codegen import (
     when,
     where,
 )
-from spirula.ops.cpu import batch_norm, denominator, folded_numerator, poles
+from spirula.ops.cpu import denominator, folded_numerator, poles
 from spirula.ops.cpu.lanes import WIDE
 from spirula.ops.cpu.stack.memory import Call, Shape
 from spirula.ops.reference.filters import REFLECTIONS
@@ -94,27 +94,3 @@ def make_filters_backward(shape: Shape) -> None:
         )
         sizes = call.sizes.ceiling, order, 0, channels
         denominator.step_up_backward(*_dtypes(shape), False)(*raw, *logits, da, *sizes, space)
-
-
-@kernel
-def finish_norm(shape: Shape, is_backward: bool) -> None:
-    """Turn a block's sums over `count` steps into its norm's terms."""
-    call, block, count = Call(shape), integer("block"), integer("count")
-    dtype, width, pitch = call.layout.dtype, call.layout.width, call.layout.pitch
-    totals = (
-        call.own.sums(block),
-        call.sizes.groups,
-        call.sizes.blocks * 2 * pitch,
-        count,
-        width,
-        pitch,
-    )
-    moments = call.forward.region(call.forward.at.moments) + block * (2 * width)
-    first = shape.first_weight(block, "norm")
-    others = (
-        [call.gradient(first), call.gradient(first + 1)]
-        if is_backward
-        else [call.weight(first + 1)]
-    )
-    finish = batch_norm.backward_terms if is_backward else batch_norm.forward_terms
-    finish(dtype)(*totals, moments, call.weight(first), *others, call.own.terms(block))

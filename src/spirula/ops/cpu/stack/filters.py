@@ -27,9 +27,9 @@ from spirula.ops.codegen import (
     when,
     where,
 )
-from spirula.ops.cpu.batch_norm import normalizer
 from spirula.ops.cpu.lanes import Lanes, feed_back, feed_forward
 from spirula.ops.cpu.stack.layout import Layout
+from spirula.ops.cpu.stack.norm import normalizer
 
 _TILE = 96  # steps between two copies, in whole blocks
 _MOST_LAGS = HOST.registers // 2 - 2  # correlated at once, each with two sums in registers

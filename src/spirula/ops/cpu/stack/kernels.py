@@ -30,10 +30,10 @@ from spirula.ops.codegen import (
     when,
     where,
 )
-from spirula.ops.cpu.batch_norm import add_moments, apply_terms
 from spirula.ops.cpu.linear import Matrix, add_rows, emit_backward, multiply
 from spirula.ops.cpu.stack.filters import Bank, filter_span, filter_span_backward
 from spirula.ops.cpu.stack.memory import Call, Shape
+from spirula.ops.cpu.stack.norm import add_input_gradient, add_moments
 from spirula.ops.cpu.stack.steps import step_span, step_span_backward
 
 _ENTRY, _EXIT = 0, 2  # in the table of weights
@@ -145,12 +145,12 @@ class _Job(Call):
 @kernel
 def run_forward(shape: Shape, bits: frozenset[int]) -> None:
     job = _Job(shape, bits, is_backward=False)
-    (dtype, width), pitch, sizes = job.layout, job.pitch, job.sizes
+    width, pitch, sizes = job.layout.width, job.pitch, job.sizes
 
     def take_moments(block: Index, x: Pointer, size: Value) -> None:
         if shape.normed:
             with when(job.blocks > block):
-                add_moments(dtype)(x, x, job.own.sums(job.in_group(block)), size, pitch)
+                add_moments(job.layout)(x, x, job.own.sums(job.in_group(block)), size)
 
     def through_end(
         end: int, x: Matrix, y: Matrix, size: Value, inputs: Index, outputs: Index
@@ -199,7 +199,7 @@ def run_backward(shape: Shape, bits: frozenset[int]) -> None:
         if shape.normed:
             with when(job.blocks > block):
                 given = job.planes(block, span.at), normed + span.at * pitch, memory.terms(block)
-                apply_terms(dtype, True, True)(*given, running + span.at * pitch, span.size, pitch)
+                add_input_gradient(job.layout)(*given, running + span.at * pitch, span.size)
 
     def through_end(end: int, dy: Matrix, x: Matrix, dx: Matrix, *lengths: Index) -> None:
         size, inputs, outputs = lengths
@@ -252,7 +252,7 @@ def run_backward(shape: Shape, bits: frozenset[int]) -> None:
                 job.clear(dnormed := normed + at * pitch, size)
                 through_filters(block, dnormed, span)
                 given = dnormed, job.planes(block, at), memory.sums(job.in_group(block))
-                add_moments(dtype)(*given, size, pitch)
+                add_moments(job.layout)(*given, size)
             else:
                 through_filters(block, d.data, span)
         with when(job.has_stage(0)):

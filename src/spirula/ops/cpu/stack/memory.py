@@ -3,11 +3,11 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from spirula.ops.codegen import FLOAT64, INT64, UINT8, Index, Pointer, Type, Value, pointer
-from spirula.ops.cpu.batch_norm import TERMS
 from spirula.ops.cpu.stack.steps import Step
 
 Number = TypeVar("Number", int, Value)
 
+TERMS = 4  # of a norm, for each channel
 ENDS = 4  # a table of weights starts with the entry's two and the exit's two, which may be null
 
 

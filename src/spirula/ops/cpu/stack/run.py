@@ -17,12 +17,12 @@ from torch import Tensor
 
 from spirula.ops.codegen import HOST, type_of
 from spirula.ops.cpu import runtime
-from spirula.ops.cpu.batch_norm import TERMS
 from spirula.ops.cpu.runtime import dense, output
-from spirula.ops.cpu.stack.coefficients import finish_norm, make_filters, make_filters_backward
+from spirula.ops.cpu.stack.coefficients import make_filters, make_filters_backward
 from spirula.ops.cpu.stack.kernels import run_backward, run_forward
 from spirula.ops.cpu.stack.layout import Layout
-from spirula.ops.cpu.stack.memory import ENDS, Regions, Shape, Sizes
+from spirula.ops.cpu.stack.memory import ENDS, TERMS, Regions, Shape, Sizes
+from spirula.ops.cpu.stack.norm import finish_norm
 from spirula.ops.cpu.stack.steps import Step
 from spirula.ops.cpu.threads import launch, split, threads_for
 from spirula.ops.reference.stack import StackForm
