@@ -1,6 +1,7 @@
 """Tensor functions. Each has a plain reference, and tuned kernels that are tested against it."""
 
 from spirula.ops.cpu.filter_costs import recurrence_is_faster
+from spirula.ops.cpu.runtime import Array
 from spirula.ops.dispatch import backend, has_values
 from spirula.ops.filters import (
     can_square,
@@ -30,6 +31,7 @@ from spirula.ops.stack import block_stack
 from spirula.ops.stepwise import dropout_mask, linear, mix, pooled_convolution
 
 __all__ = [
+    "Array",
     "SoapBatch",
     "SoapStep",
     "StackForm",

@@ -17,8 +17,8 @@ from spirula.ops.codegen import (
     when,
 )
 from spirula.ops.cpu import runtime, workspace
-from spirula.ops.cpu.jit import Array
 from spirula.ops.cpu.lanes import Lanes, add_sliding, feed_back, feed_forward
+from spirula.ops.cpu.runtime import Array
 from spirula.ops.cpu.segments import find_segments
 from spirula.ops.cpu.tiles import SPAN, Layout, Tile, copy, keep_history, plan
 

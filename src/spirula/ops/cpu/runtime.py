@@ -9,17 +9,17 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from spirula.errors import SpirulaError
 from spirula.ops.codegen import Type, integer, kernel, loop, pointer, tiles, type_of, variable
-from spirula.ops.cpu.jit import Array
 
+Array: TypeAlias = NDArray[Any]
 Job = TypeVar("Job")
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
