@@ -4,6 +4,7 @@ import codecs
 import itertools
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +46,12 @@ def find_tokenizer(source: str) -> tuple[str, int]:
     try:
         is_file = source.endswith(".json")
         found = library.from_file(source) if is_file else library.from_pretrained(source)
-        found.padding = found.truncation = None
-        vocabulary = max(found.compile().get_vocab().values()) + 1
+        if hasattr(found, "compile"):
+            found.padding = found.truncation = None
+        else:
+            found.no_padding()
+            found.no_truncation()
+        vocabulary = max(_load(found.to_str()).get_vocab().values()) + 1
     except Exception as error:  # the library raises bare exceptions
         raise SpirulaError(f"Cannot load the tokenizer {source}: {error}") from error
     return found.to_str(), vocabulary
@@ -71,12 +76,25 @@ def decode(ids: Iterable[int], tokenizer: str, prompt: list[int]) -> Iterator[st
         return codecs.iterdecode((bytes([token]) for token in ids), "utf-8", "replace")
     if tokenizer == "ids":
         return (f" {token}" for token in ids)
-    stream = _load(tokenizer).decode_stream(prompt)
-    return (stream.step(token) or "" for token in ids)
+    loaded = _load(tokenizer)
+    if hasattr(loaded, "decode_stream"):
+        step = loaded.decode_stream(prompt).step
+    else:
+        step = partial(require("tokenizers", "text").decoders.DecodeStream(prompt).step, loaded)
+    return (step(token) or "" for token in ids)
 
 
 def _load(tokenizer: str) -> Any:
-    return require("tokenizers", "text").Tokenizer.from_str(tokenizer).compile()
+    """Version 1 of the library must compile a tokenizer, and transformers needs version 0."""
+    library = require("tokenizers", "text")
+    try:
+        loaded = library.Tokenizer.from_str(tokenizer)
+    except Exception as error:  # the library raises bare exceptions
+        raise SpirulaError(
+            f"tokenizers {library.__version__} cannot load this model's tokenizer ({error}). "
+            'One that version 1 saved needs version 1: pip install "tokenizers>=1".'
+        ) from error
+    return loaded.compile() if hasattr(loaded, "compile") else loaded
 
 
 def _map_ids(path: Path) -> Ids:
