@@ -12,6 +12,7 @@ from spirula.data import text_files
 from spirula.data.pipes import read_lines
 from spirula.data.records import read_record
 from spirula.data.sequences import read_examples
+from spirula.data.tables import regular
 from spirula.data.tables import text as text_tables
 
 SEEDS = range(int(os.environ.get("SPIRULA_LAYOUTS", "100")))
@@ -28,6 +29,7 @@ class Layout:
         self.minus = pick("---\N{MINUS SIGN}")
         monkeypatch.setattr(text_files, "READ_BYTES", pick([300, 2**16]))
         monkeypatch.setattr(text_tables, "LONG_STRETCH", pick([16, 2**12]))
+        monkeypatch.setattr(regular, "MANY_COLUMNS", pick([3, 128]))
 
     def maybe(self, *rows):
         return list(rows) if self.random.random() < 0.3 else []

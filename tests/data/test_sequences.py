@@ -126,6 +126,8 @@ def test_a_header_of_wavelengths_is_no_class(tmp_path):
     rows = [f"{'ab'[n % 2]},{n}.5,0.25,{n % 3}\n" for n in range(12)]
     found = read(tmp_path / "a.csv", "Species,400,402,404\n" + "".join(rows))
     assert [label for label, _ in found] == list("ab" * 6)
+    found = read(tmp_path / "a.csv", "Kind,400,402,404\n1,0.5,2,1\n2,3,1,2.5\n")
+    assert found == [("1", [0.5, 2, 1]), ("2", [3, 1, 2.5])]
 
 
 def test_classes_may_have_the_names_of_footers(tmp_path):

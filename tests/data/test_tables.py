@@ -61,6 +61,9 @@ SPELLINGS = {
     "a row commented out": "t,u,y\n0,1.5,-2.25\n1,3,0.004\n#2,999,999\n3,5.5,6\n",
     "footers": "t,u,y\n0,1.5,-2.25\n1,3,0.004\n2,5.5,6\n\nTotal,10,3\nAverage,3,1\nEnd of log\n",
     "footers under text": "rig,u,y\na,1.5,-2.25\nmax,3,0.004\na,5.5,6\nMean,3,1\nMin,1,-2\n",
+    "a mean with no time": "t,u,y\n0,1.5,-2.25\n1,3,0.004\n2,5.5,6\n,3.3,1.2\n",
+    "a numbered setting": "t,u,y\n1st probe,10,10\n0,1.5,-2.25\n1,3,0.004\n2,5.5,6\n",
+    "two cells": "when u y\n1.2.24 1:00 1.5 -2.25\n1.2.24 2:00 3 4e-3\n1.2.24 3:00 5.5 6",
     "a separator hint": "sep=;\nu;y\n1,5;-2,25\n3;0,004\n5,5;6\n",
     "groups": "In,Out\nu,y\n1.5,-2.25\n3,0.004\n5.5,6\n",
     "an empty column": ",u,y\n,1.5,-2.25\n,3,0.004\n,5.5,6\n",
@@ -115,6 +118,20 @@ def test_cells_are_not_names(read):
         read("t,u,y\n0,0.5,1\n1,1.5,2\n2,2.5,3\n", ["1", "2"])
     assert read("x-axis,1,2\nsecond,Volt,Volt\n0,5,1\n1,6,2\n", ["2"]) == [[1], [2]]
     assert read("0,1,2\n0.5,1.5,3\n1.5,1,4\n", ["2"]) == [[3], [4]]
+
+
+@pytest.mark.parametrize(("setting", "lead"), [("Gain", "rig"), ("", "1")])
+def test_an_empty_line_sets_settings_apart(read, setting, lead):
+    assert read(f"n,u,y\n{setting},10,10\n\n" + f"{lead},1,2\n" * 12) == [[1, 2]] * 12
+
+
+@pytest.mark.parametrize("name", ["%RH", "#samples", "error", "max", "V"])
+def test_names_that_look_like_something_else(read, name):
+    assert read(f"{name}\n1.5\n2\n", [name]) == [[1.5], [2]]
+
+
+def test_switches_are_numbers(read):
+    assert read("u,y\nTRUE,1.5\nFalse,2\n") == [[1, 1.5], [0, 2]]
 
 
 def test_columns_without_a_header_have_positions(read):

@@ -26,7 +26,7 @@ def without_padding(values: NDArray[Any], where: str) -> NDArray[Any]:
         if len(gaps := np.flatnonzero(~finite[: len(values)].all(1))):
             raise SpirulaError(f"{where} has a gap or infinity at step {gaps[0]}.")
     if not values.size:
-        raise SpirulaError(f"{where} has no values.")
+        raise SpirulaError(f"{where} has no values, only gaps.")
     return values
 
 

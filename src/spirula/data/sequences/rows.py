@@ -10,7 +10,7 @@ import numpy as np
 from spirula.data.report import listed
 from spirula.data.sequences.example import Example, clean_label, without_padding
 from spirula.data.tables import Columns, names, open_table
-from spirula.data.tables.cells import Kind
+from spirula.data.tables.cells import Kind, kind_of
 from spirula.errors import SpirulaError
 
 
@@ -47,24 +47,37 @@ def _find_roles(path: Path, columns: Columns) -> tuple[int | None, list[int]]:
     """The label's column, and the samples'. Without a header, the label comes first."""
     kinds = columns.kinds
     first = next((place for place, kind in enumerate(kinds) if kind is not Kind.EMPTY), 0)
-    if not columns.headings:
-        return first, _some(path, list(range(first + 1, len(kinds))))
-    labels = [place for place, name in enumerate(columns.names) if names.is_label(name)]
-    if len(labels) > 1:
-        raise SpirulaError(f"{path} has {len(labels)} columns that may be the label; keep one.")
-    others = _describing(columns.names, first)
-    words = [place for place, kind in enumerate(kinds) if kind is Kind.TEXT]
-    named = [place for place in words if not names.is_identifier(columns.names[place])]
-    label = next(iter(labels or named), None)
-    if not labels and named[1:] and label != first:
-        raise SpirulaError(f"{path} has several columns of text; name the label's 'label'.")
-    # Text among the samples is a fault to be named, and only text beside them is passed over.
-    numbers = [n for n, kind in enumerate(kinds) if kind is Kind.NUMBER and n not in others]
-    numbers = [place for place in numbers if place != label]
-    others |= {n for n in words if not numbers or not numbers[0] < n < numbers[-1]}
-    others |= {place for place, kind in enumerate(kinds) if kind is Kind.TIME}
-    samples = [n for n in range(first, len(kinds)) if n != label and n not in others]
-    return label, _some(path, samples)
+    places = range(first, len(kinds))
+    if not columns.headings or columns.names == list(map(str, places)):  # as pandas counts them
+        label: int | None = first
+        others = set[int]()
+    else:
+        others = _describing(columns.names, first)
+        label = _find_label(path, columns, first, others)
+        if label is not None and label - first < len(kinds) - 1 - label:
+            others |= set(range(label))  # the samples follow the label
+        # Text among the samples is a fault to be named, and only text beside them is passed over.
+        numbers = [n for n in places if kinds[n] is Kind.NUMBER and n != label and n not in others]
+        inside = range(numbers[0], numbers[-1]) if numbers else range(0)
+        others |= {n for n in places if kinds[n] in (Kind.TEXT, Kind.TIME) and n not in inside}
+    if not (samples := [n for n in places if n != label and n not in others]):
+        raise SpirulaError(f"{path} has no rows of a label and numbers.")
+    return label, samples
+
+
+def _find_label(path: Path, columns: Columns, first: int, others: set[int]) -> int | None:
+    """The column with a label's name, or else one of text, or else one before numbered ones."""
+    header = columns.names
+    named = [place for place, name in enumerate(header) if names.is_label(name)]
+    free = [place for place, name in enumerate(header) if name and not names.is_identifier(name)]
+    words = [place for place in free if columns.kinds[place] is Kind.TEXT]
+    found = named or (words[:1] if first in words else words)
+    if len(found) > 1:
+        raise SpirulaError(
+            f"{path} has {len(found)} columns that may be the label; name only one 'label'."
+        )
+    is_before_numbers = set(free) & others == {first} and kind_of(header[-1]) is Kind.NUMBER
+    return found[0] if found else first if is_before_numbers else None
 
 
 def _describing(header: list[str], first: int) -> set[int]:
@@ -80,9 +93,3 @@ def _describing(header: list[str], first: int) -> set[int]:
         or (name and is_series and "0" not in shape)
         or (counts[shape] <= 1 + ("Unnamed" in name) and names.is_identifier(name))
     }
-
-
-def _some(path: Path, samples: list[int]) -> list[int]:
-    if not samples:
-        raise SpirulaError(f"{path} has no rows of a label and numbers.")
-    return samples

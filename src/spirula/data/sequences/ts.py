@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Generator, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from spirula.data.records.clock import Clock
 from spirula.data.report import counted
 from spirula.data.selection import Block
 from spirula.data.sequences.example import Example, clean_label, without_padding
-from spirula.data.tables.cells import Kind, kind_of, to_number
+from spirula.data.tables.cells import Kind, kind_of, plain_numbers, to_number
 from spirula.data.text_files import read_lines
 from spirula.errors import SpirulaError
 
@@ -98,9 +97,8 @@ def _without_stamps(fields: list[str], where: str) -> list[list[str]]:
 
 
 def _numbers(cells: list[str], where: str) -> NDArray[np.float64]:
-    if "_" not in "".join(cells):  # which Python would pass over
-        with suppress(ValueError):
-            return np.fromiter(map(float, cells), np.float64, len(cells))
+    if plain := plain_numbers(cells):
+        return np.array(plain)
     values = []
     for cell in cells:
         try:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import lru_cache
 
@@ -52,6 +53,7 @@ _NUMBER = re.compile(
 )
 _MAY_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _ZEROS = str.maketrans("123456789", "0" * 9)
+_TRUTHS = {"true": 1.0, "false": 0.0}
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -96,18 +98,28 @@ def certain_mark(cell: str) -> str | None:
     return next((mark for mark in ".," if mark in number["digits"]), None)
 
 
+def plain_numbers(cells: Sequence[str], mark: str | None = ".") -> list[float] | None:
+    """Return the cells' values quickly, or None if one of them needs `to_number`."""
+    text = "".join(cells)
+    if "_" in text or (mark == "," and "." in text):  # Python would accept both
+        return None
+    try:
+        values = list(map(float, (x.replace(",", ".") for x in cells) if mark == "," else cells))
+    except ValueError:
+        return None
+    return None if math.inf in values or -math.inf in values else values
+
+
 def to_number(cell: str, mark: str | None = ".", unit: str = "", grouped: bool = False) -> float:
     """Return a cell's value, or NaN for a gap. Anything else raises a `ValueError` with advice.
 
     `mark` is the table's decimal mark, if that is known. `unit` may follow the number, and
     `grouped` says that the column is known to separate thousands.
     """
-    if "_" not in cell and (mark != "," or "." not in cell):  # Python would accept both
-        try:
-            if not math.isinf(value := float(cell.replace(",", ".") if mark == "," else cell)):
-                return value
-        except ValueError:
-            pass
+    if plain := plain_numbers([cell], mark):
+        return plain[0]
+    if (truth := _TRUTHS.get(cell.strip().lower())) is not None:
+        return truth
     number = _NUMBER.fullmatch(cell.strip())
     if not number or number["unit"] not in (None, unit):
         if kind_of(cell) in (Kind.EMPTY, Kind.GAP) and "inf" not in cell.lower():

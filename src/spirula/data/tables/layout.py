@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,11 @@ class Layout:
     grouped: frozenset[int]  # the columns that separate thousands
     has_comments: bool  # false if every row starts as a comment does
     labelled: bool  # a row may start with any text
+
+    @cached_property
+    def starts_with_time(self) -> bool:
+        kind, name = self.columns.kinds[0], self.columns.names[0]
+        return not self.labelled and (kind is Kind.TIME or (kind in VALUES and names.is_time(name)))
 
     @property
     def width(self) -> int:
@@ -128,6 +134,8 @@ def _lay_out(lines: Sequence[str], separator: str, labelled: bool) -> Layout | N
     above = [row for row in rows if row.start < start]
     headings = _find_headings(above, kinds, separator, labelled)
     cells = data[0].cells
+    if headings and separator == " " and kinds[:2] == [Kind.TIME] * 2:  # the two may share a name
+        headings = [row[:1] * (len(row) == len(cells) - 1) + row for row in headings]
     width = max(len(headings[0]) if headings else len(cells), len(cells) * labelled)
     headings = [(row + [""] * width)[:width] for row in headings]
     kinds = (kinds + [Kind.EMPTY] * width)[:width]
@@ -211,7 +219,20 @@ def _find_start(rows: Sequence[_Row], kinds: Sequence[Kind], labelled: bool) -> 
                 first = index
         elif not _has_values(row) and _heads_the_real_table(rows, first, index, kinds):
             first = None
-    return first
+    return first if first is None or labelled else first + _count_settings(rows[first:], kinds)
+
+
+def _count_settings(rows: Sequence[_Row], kinds: Sequence[Kind]) -> int:
+    """The rows that start unlike all the rest, if an empty line then sets them apart."""
+
+    def shape(row: _Row) -> object:
+        text = row.cells[0]
+        return re.sub(r"\d+", "0", text) if kinds[0] is Kind.TEXT else kind_of(text)
+
+    usual = set(map(shape, rows[-10:]))
+    count = next((index for index, row in enumerate(rows) if shape(row) in usual), 0)
+    is_apart = count and rows[count].start > rows[count - 1].start + 1
+    return count if is_apart and len(usual) == 1 else 0
 
 
 def _is_data(cells: Sequence[str], kinds: Sequence[Kind], labelled: bool) -> bool:
@@ -220,9 +241,13 @@ def _is_data(cells: Sequence[str], kinds: Sequence[Kind], labelled: bool) -> boo
         if kind in VALUES:
             found = kind_of(text)
             values += found is kind
-            gaps += found is Kind.GAP and bool(text.strip(" -"))  # a dash may be for no unit
+            # A dash may stand for no unit, and "error" may be a name.
+            gaps += found is Kind.GAP and not re.match(r"(?i) *(-+ *$|err|over)", text)
             words += found in (Kind.TEXT, Kind.TIME) and found is not kind
-    words -= labelled and kinds[0] in VALUES and kind_of(cells[0]) is Kind.TEXT and values > 0
+    if kinds[0] in VALUES and kind_of(cells[0]) is Kind.TEXT:
+        if not (labelled and values):
+            return False
+        words -= 1
     return (values >= max(words, 1) or gaps > words == 0) and not is_note(cells, kinds, labelled)
 
 
@@ -249,7 +274,9 @@ def _is_numbered_header(cells: list[str], later: list[list[str]], labelled: bool
     is_ordered = bool((steps > 0).all() or (steps < 0).all())
     if any(names.is_label(word) or names.is_identifier(word) for word in words.values()):
         return is_ordered or names.is_label(plain[0]) & (loose(plain[0]) not in ("y", "target"))
-    if not is_ordered or len(steps) < 2 or (len(steps) < 7 and len(later) < 10):
+    has_numbers_below = bool(later) and all(kind_of(row[0]) is Kind.NUMBER for row in later)
+    is_telling = len(steps) >= 7 or len(later) >= 10 or (0 in words and has_numbers_below)
+    if not is_ordered or len(steps) < 2 or not is_telling:
         return False
     others = list(map(_steps, later[:8]))
     if _is_even(steps) and 4 * sum(map(_is_even, others)) < len(others):
@@ -321,7 +348,9 @@ def _find_headings(
     row, cells = rows[best - 1]
     is_close = row.start + 1 == rows[best][0].start and not ranks[best][0]
     has_names = is_close and all(ranks[best - 1][1:]) and " " not in cells[0]
-    return [rows[best][1], *below, *[cells] * has_names]
+    as_written = [text.strip() for text in rows[best][0].cells]  # a name may start as %RH does
+    is_marked = as_written != rows[best][1] and as_written[1:] == rows[best][1][1:]
+    return [rows[best][1], *below, *[cells] * has_names, *[as_written] * is_marked]
 
 
 def _rank(cells: Sequence[str]) -> tuple[bool, bool, bool, bool]:

@@ -1,7 +1,9 @@
 """Parse a stretch of text with Polars, if it is nothing but regular rows."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -10,16 +12,21 @@ from spirula.data.tables.cells import COMMENT, SUMMARY, Kind
 from spirula.data.tables.frames import pl
 from spirula.data.tables.layout import Layout
 
+MANY_COLUMNS = 128
+_NOT_DATA = f"^(?:{COMMENT}|{SUMMARY})"
 _SPACE, _TAB = b" \t"
 
 
 def read_regular(
     text: str, layout: Layout, numbers: Sequence[int], texts: Sequence[int]
-) -> tuple[Block, list[pl.Series]] | None:
+) -> tuple[Block, list[Any]] | None:
     """Return what reading cell by cell would, or None if a row may need that."""
     kinds, has_quotes = layout.columns.kinds, '"' in text
     if (layout.separator == " " and (has_quotes or "\t" in text)) or (has_quotes and ' "' in text):
         return None
+    is_wide = len(numbers) >= MANY_COLUMNS and layout.labelled and not has_quotes
+    if is_wide and (found := _read_wide(text, layout, numbers, texts)):
+        return found
     # The first cell shows a note or an empty row, the last a short row, and any more a long one.
     lead = next((place for place, kind in enumerate(kinds) if kind is not Kind.EMPTY), 0)
     last = layout.fewest_cells - 1 if layout.fewest_cells else lead
@@ -38,8 +45,8 @@ def read_regular(
         if text.count(layout.separator) != len(frame) * separators:
             return None
     for place in set(range(lead + 1)) - numeric:
-        words = r"|\s*[^\d\s]" * (kinds[place] is Kind.TIME)
-        if frame[_name(place)].str.contains(f"^(?:{COMMENT}|{SUMMARY}{words})").any():
+        words = r"|^\s*[^\d\s]" * (kinds[place] is Kind.TIME)
+        if frame[_name(place)].str.contains(_NOT_DATA + words).any():
             return None
     values = _to_array(frame, numbers)
     if np.isinf(values).any():
@@ -49,10 +56,7 @@ def read_regular(
 
 def _parse(text: str, layout: Layout, numeric: set[int], textual: set[int]) -> pl.DataFrame | None:
     """Polars reads plain numbers itself. Others are read as text, and tidied first."""
-    content = (text if "\n" in text else text.replace("\r", "\n")).encode()
-    separator, has_commas = layout.separator, layout.mark == ","
-    if separator == " " and ("  " in text or "\n " in text or text[0] == " "):
-        content, separator = _with_tabs(content), "\t"
+    (content, separator), has_commas = _encode(text, layout.separator), layout.mark == ","
     places, used = range(layout.width + 1), sorted(numeric | textual)
 
     def read(as_numbers: set[int]) -> pl.DataFrame:
@@ -83,12 +87,57 @@ def _parse(text: str, layout: Layout, numeric: set[int], textual: set[int]) -> p
     return None
 
 
-def _with_tabs(content: bytes) -> bytes:
-    """Make the first space after each cell a tab. Polars passes over those before a number."""
+def _read_wide(
+    text: str, layout: Layout, numbers: Sequence[int], texts: Sequence[int]
+) -> tuple[Block, list[Any]] | None:
+    """Each column has a cost, so parse a long run of them as one, with a cell on each line."""
+    start, stop, has_commas = numbers[0], numbers[-1] + 1, layout.mark == ","
+    if stop - start != len(numbers):
+        return None
+    content, separator = _encode(text, layout.separator)
+    mark, runs, outer = separator.encode(), [], []
+    for line in content.removesuffix(b"\n").split(b"\n"):
+        *before, rest = line.removesuffix(b"\r").split(mark, start)
+        run, *after = rest.rsplit(mark, layout.width - stop)
+        if len(after) != layout.width - stop or run.count(mark) != len(numbers) - 1:
+            return None
+        runs.append(run)
+        outer.append(before + after)
+    leads = {cells[0].decode() for cells in outer} if start else set()
+    if any(not lead.strip() or re.match(_NOT_DATA, lead) for lead in leads):
+        return None
+    content = mark.join([*runs, b""])
+    if has_commas and b"." in content:
+        return None
+    try:
+        column = pl.read_csv(
+            content,
+            has_header=False,
+            separator="\0",
+            eol_char=separator,
+            quote_char=None,
+            schema={_name(0): pl.Float64},
+            decimal_comma=has_commas,
+        ).to_series()
+    except pl.exceptions.PolarsError:
+        return None
+    values = column.to_numpy(writable=True)
+    if len(values) != len(runs) * len(numbers) or np.isinf(values).any():
+        return None
+    places = [place - len(numbers) * (place >= stop) for place in texts]
+    return values.reshape(len(runs), -1), [[row[n].decode() for row in outer] for n in places]
+
+
+def _encode(text: str, separator: str) -> tuple[bytes, str]:
+    """The text as Polars reads it, and its separator then."""
+    content = (text if "\n" in text else text.replace("\r", "\n")).encode()
+    if separator != " " or not ("  " in text or "\n " in text or text[0] == " "):
+        return content, separator
+    # The first space after each cell becomes a tab. Polars passes over those before a number.
     codes = np.frombuffer(content, np.uint8).copy()
     ends = (codes[1:] == _SPACE) & (codes[:-1] > _SPACE)
     codes[1:] -= ends.view(np.uint8) * np.uint8(_SPACE - _TAB)
-    return codes.tobytes()
+    return codes.tobytes(), "\t"
 
 
 def _is_filled(column: pl.Series) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from spirula.data.report import counted
 from spirula.data.selection import Block
 from spirula.data.tables import cells as cell
 from spirula.data.tables.layout import Layout, find_layout, find_mark, is_note, split_cells
@@ -24,8 +25,8 @@ from spirula.data.tables.table import Fault, Stretch
 from spirula.data.text_files import split_lines
 from spirula.errors import SpirulaError
 
-HEAD_LINES, _USUAL_HEAD_LINES, _FEWEST_HEAD_LINES = 1000, 100, 32
-_HEAD_CHARACTERS = 2**15  # past which the fewest lines are enough
+HEAD_LINES, _USUAL_HEAD_LINES, _WIDE_HEAD_LINES, _FEWEST_HEAD_LINES = 1000, 100, 32, 8
+_HEAD_CHARACTERS = 2**15  # past which fewer lines are looked at
 LONG_STRETCH = 2**12  # in characters, from which Polars is the faster
 _PIECES = 16  # that an irregular stretch is cut into, so that most of it is still read fast
 _SUMMARY = re.compile(cell.SUMMARY)
@@ -67,7 +68,11 @@ class TextTable:
     def open(cls, path: Path, texts: Iterator[str], labelled: bool) -> Self:
         pieces: list[str] = []
         lines = _lines_keeping(texts, pieces)
-        head = list(itertools.islice(lines, _FEWEST_HEAD_LINES))
+        head: list[str] = []
+        for line in itertools.islice(lines, _WIDE_HEAD_LINES):
+            head.append(line)
+            if len(head) >= _FEWEST_HEAD_LINES and sum(map(len, head[-4:])) > _HEAD_CHARACTERS:
+                break
         is_narrow = sum(map(len, head)) < _HEAD_CHARACTERS
         head += itertools.islice(lines, _USUAL_HEAD_LINES - len(head) if is_narrow else 0)
         layout = head_layout(path, head, labelled)
@@ -85,7 +90,7 @@ class TextTable:
 
     def describe(self) -> str:
         passed = self._comments + sum(row.count for row in self._held if any(row.cells))
-        notes = f" (passing over {passed:,} of comments or footers)" * bool(passed)
+        notes = f" (without {counted(passed, 'line')} of notes or sums)" * bool(passed)
         return f" from line {self.layout.start + 1:,}{notes}"
 
     def read(self, numbers: Sequence[int], texts: Sequence[int] = ()) -> Iterator[Stretch]:
@@ -176,6 +181,8 @@ class TextTable:
 
     def _may_be_footer(self, row: _Row) -> bool:
         word = _first_word(row.cells)
+        if word and not row.cells[0].strip() and self.layout.starts_with_time:
+            return not self._live  # a spreadsheet's sums and means have no time
         if word[:1].isdigit() or word[:1] == "-":
             return False
         row.is_note = is_note(row.cells, self.columns.kinds, self.layout.labelled)
@@ -202,6 +209,9 @@ class TextTable:
             if problem := self._problem(row):
                 faults.append(Fault(index, None, *problem))
             row.cells = cells = row.cells + [""] * (layout.width - len(row.cells))
+            if plain := cell.plain_numbers([cells[place] for place in numbers], layout.mark):
+                values += plain
+                continue
             for place, unit, grouped in styles:
                 try:
                     values.append(cell.to_number(cells[place], layout.mark, unit, grouped))
