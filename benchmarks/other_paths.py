@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import scipy.signal
-import soundfile
 import torch
 import torch.nn.functional as F
 from common import print_machine, print_row, print_target, side_by_side, training_step
@@ -26,15 +25,11 @@ from spirula import (
     load,
     save,
 )
-from spirula.data.records import read_record
-from spirula.data.sequences import read_examples
-from spirula.data.writers import write_blocks
 from spirula.tasks.plain_fft import PlainFFT
 
 Call = Callable[[], object]
 Case = tuple[str, Call, str, Call]
 SMALL, LARGE = (3, 300, 20), (12, 3000, 96)
-TABLE_TARGETS = ("read CSV, 500000 rows", "read sequences, 5000")
 
 
 class Through(nn.Module):
@@ -113,43 +108,6 @@ def stream_cases(order: int, steps: int) -> Iterator[Case]:
     )
 
 
-def file_cases(folder: Path, rows: int) -> Iterator[Case]:
-    values = np.random.default_rng(0).normal(size=(rows, 3)).astype(np.float32) / 8
-    csv, npz, wav, tsv = (folder / f"{rows}.{kind}" for kind in ("csv", "npz", "wav", "tsv"))
-    timed = np.column_stack([np.arange(rows, dtype=np.float32) / 1024, values[:, 1:]])
-    write = partial(write_blocks, csv, ["t", "u", "y"], [timed], overwrite=True)
-    yield (
-        f"write CSV, {rows} rows",
-        write,
-        "savetxt",
-        partial(np.savetxt, folder / "plain.csv", timed, "%.9g", ","),
-    )
-    plain = partial(np.loadtxt, csv, delimiter=",", skiprows=1, usecols=(1, 2))
-    yield f"read CSV, {rows} rows", partial(read_record, csv, ["u", "y"]), "loadtxt", plain
-    np.savez(npz, u=values)
-    yield (
-        f"read .npz, {rows} rows",
-        partial(read_record, npz, ["u"]),
-        "load",
-        lambda: np.load(npz)["u"].astype(float),
-    )
-    soundfile.write(wav, values, 8000)
-    yield (
-        f"read WAV, {rows} rows",
-        partial(read_record, wav, None),
-        "soundfile",
-        partial(soundfile.read, wav),
-    )
-    sequences = values.reshape(-1, 300)
-    np.savetxt(tsv, np.column_stack([np.arange(len(sequences)) % 4, sequences]), "%.7g", "\t")
-    yield (
-        f"read sequences, {rows // 100}",
-        lambda: list(read_examples(tsv)),
-        "loadtxt",
-        partial(np.loadtxt, tsv),
-    )
-
-
 def model_cases(folder: Path) -> Iterator[Case]:
     save(model := SignalModel(1, 1).eval(), folder / "model")
     torch.save(model.state_dict(), folder / "model.pt")
@@ -171,6 +129,7 @@ def model_cases(folder: Path) -> Iterator[Case]:
             subprocess.run, [sys.executable, *map(str, arguments)], check=True, capture_output=True
         )
 
+    np.savetxt(folder / "2000.csv", np.random.default_rng(0).normal(size=2000), header="u")
     bare = python("-c", "import torch")
     yield "spirula --help", python("-m", "spirula", "--help"), "import torch", bare
     first = "import torch, spirula; spirula.RTF(8, 4, 64)(torch.ones(1, 64, 8))"
@@ -193,8 +152,6 @@ def cases(folder: Path) -> Iterator[Case]:
         yield from layer_cases(*shape)
     for sizes in ((6, 1), (6, 5000), (200, 1), (200, 5000)):
         yield from stream_cases(*sizes)
-    for rows in (2000, 500_000):
-        yield from file_cases(folder, rows)
     yield from model_cases(folder)
 
 
@@ -202,7 +159,7 @@ def main(words: list[str]) -> None:
     """Only the paths whose names have one of `words`, if any are given."""
     print_machine()
     print_row(["path", "Spirula, ms", "alternative", "its ms", "lead"], header=True)
-    leads, added, tables = [], [], {}
+    leads, added = [], []
     with tempfile.TemporaryDirectory() as folder:
         for name, ours, other, theirs in cases(Path(folder)):
             if words and not any(word in name for word in words):
@@ -213,13 +170,9 @@ def main(words: list[str]) -> None:
             ).values()
             print_row([name, f"{a * 1e3:,.3f}", other, f"{b * 1e3:,.3f}", f"{b / a:.1f}x"])
             leads += [] if "start-up" in name else [b / a]
-            if name in TABLE_TARGETS:
-                tables[name] = b / a
             added += [a - b] if "first layer" in name else []
     print_target("\nLeast lead", min(leads, default=np.nan), least=1)
     print_target("Seconds that a first layer call adds", max(added, default=np.nan), most=1)
-    for name, lead in tables.items():
-        print_target(f"Lead of {name}", lead, least=1.5)
 
 
 if __name__ == "__main__":
