@@ -3,6 +3,7 @@
 from spirula.ops.cpu.filter_costs import recurrence_is_faster
 from spirula.ops.cpu.runtime import Array
 from spirula.ops.dispatch import backend, has_values
+from spirula.ops.equation import simulate_equation
 from spirula.ops.filters import (
     can_square,
     convolve,
@@ -71,6 +72,7 @@ __all__ = [
     "recurrence_is_faster",
     "safe_in_float32",
     "short_convolution",
+    "simulate_equation",
     "stable_coefficients",
     "stable_denominator",
     "wide_dtype",
