@@ -16,6 +16,7 @@ LEVELS = [
     "ops",
     "layers",
     "models",
+    "compiler",
     "stream",
     "data",
     "environments",

@@ -4,26 +4,20 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_near
+from modules import FUSED
 from test_gpu_ops import DEVICE, HAS_GPU
 from test_law import MODELS, inputs_for
 
 from spirula import Stream, backend
-from spirula.ops.portable.program import DeviceProgram
+from spirula.compiler.targets.eager import Eager
 from spirula.stream import stream as module
-from spirula.stream.lowering import whole_graphs
 
 
 @pytest.mark.parametrize("forced", ["torch", "triton"][: 1 + HAS_GPU])
 @pytest.mark.parametrize("name", sorted(MODELS.keys() - {"unstable"}))
 def test_a_stream_is_forward(name, forced, monkeypatch):
     if not HAS_GPU:
-
-        def on_the_cpu(model, batch):
-            return DeviceProgram(
-                *whole_graphs(model)[:2], batch, torch.float32, torch.device("cpu")
-            )
-
-        monkeypatch.setattr(module, "make_runner", on_the_cpu)
+        monkeypatch.setattr(module, "make_runner", Eager)
     model = MODELS[name]()
     x, reset = inputs_for(model, 3, 150), torch.zeros(3, 150).bool()
     reset[1, 30] = True
@@ -37,3 +31,12 @@ def test_a_stream_is_forward(name, forced, monkeypatch):
         stream.select(np.array([2, 0, 1]))
         outputs.append(stream.chunk(x[[2, 0, 1], 70:])[[1, 2, 0]])
     assert_near(torch.cat(outputs, dim=1).cpu(), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_users_module(name, monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr(module, "make_runner", Eager)
+    model, x = FUSED[name]().eval().to(DEVICE), torch.randn(2, 40, 4, device=DEVICE)
+    stream = Stream(model, 2, example=x)
+    assert_near(torch.cat([*map(stream.chunk, x.split(17, dim=1))], dim=1), model(x), 1e-4)

@@ -7,7 +7,18 @@ import torch
 from helpers import assert_near, trained, unstable_rtf
 from torch import nn
 
-from spirula import RTF, Sequential, SpirulaError, Stream, detach_state, reset_rows, select_rows
+from spirula import (
+    RTF,
+    Sequential,
+    SpirulaError,
+    Stream,
+    detach_state,
+    load,
+    reset_rows,
+    save,
+    select_rows,
+)
+from spirula.layers import Composite
 from spirula.layers.state import leaves
 
 
@@ -49,7 +60,7 @@ def test_initialisations(init, bound):
         (lambda f, x: Stream(f, 3).chunk(x), "Expected 3 rows"),
         (lambda f, x: Stream(f, 2).step(x[:, 0].long()), "floating-point"),
         (lambda f, x: Stream(f, 2).reset([2]), "among 2 rows"),
-        (lambda f, x: Stream(nn.ModuleList([f])), "spirula.Sequential"),
+        (lambda f, x: Stream(nn.ModuleList([f])), "forward"),
         (lambda f, x: Stream(RTF(2, 1, 4, bidirectional=True)), "bidirectional"),
         (lambda f, x: RTF.from_reference({}, 4), "'ab'"),
         (lambda f, x: RTF.from_coefficients([1], [0, 1], 4), "first coefficient"),
@@ -69,10 +80,10 @@ def test_bad_input_is_explained(call, message):
     ],
     ids=lambda module: type(module).__name__,
 )
-def test_sequential_refuses_to_stream_what_mixes_time(module):
+def test_sequential_refuses_to_chunk_what_mixes_time(module):
     model, x = Sequential(RTF(4, 1, 4), module), torch.randn(1, 4, 4)
     assert model(x).shape == x.shape
-    for call in (lambda: model.init_state(1), lambda: Stream(model), lambda: model(x, [2])):
+    for call in (lambda: model.init_state(1), lambda: model(x, [2])):
         with pytest.raises(SpirulaError, match="module 1 mixes time"):
             call()
 
@@ -85,6 +96,42 @@ def test_sequential_knows_its_sizes_and_takes_tokens():
     expected = model(tokens)
     assert_near(model.step(tokens[:, 0], model.init_state(2))[0], expected[:, 0], 1e-5)
     assert_near(torch.stack([stream.step(t) for t in tokens.T], dim=1), expected, 1e-5)
+
+
+def test_sequential_slices_and_appends_as_torchs_does(tmp_path):
+    model, x = Sequential(nn.Linear(3, 4), trained(RTF(4, 2, 8))), torch.randn(1, 9, 3)
+    assert model.append(nn.Linear(4, 2)).out_channels == 2
+    model.insert(1, nn.Tanh())
+    start, end = model[:2], model[2:]
+    assert (type(end), end.in_channels, len(start + end)) == (Sequential, 4, 4)
+    assert_near(end.chunk(start(x), end.init_state(1))[0], model(x), 1e-5)
+    save(end, tmp_path)
+    assert torch.equal(load(tmp_path)(start(x)), model(x))
+
+
+def test_a_composite_finds_its_parts_in_any_order_and_refuses_what_bypasses_them():
+    class Two(Composite):
+        in_channels = out_channels = 4
+
+        def __init__(self, flow):
+            super().__init__()
+            self.a, self.b, self.function = trained(RTF(4, 2, 8)), trained(RTF(4, 3, 8)), flow
+
+        def parts(self):
+            return [self.b, self.a]
+
+        def flow(self, x, through):
+            return self.function(self, x, through)
+
+    model, x = Two(lambda m, x, through: through(m.b, through(m.a, x).tanh())), torch.randn(1, 9, 4)
+    state = model.chunk(x[:, :5], model.init_state(1))[1]
+    assert_near(model.chunk(x[:, 5:], state)[0], model(x)[:, 5:], 1e-5)
+    direct = Two(lambda m, x, through: through(m.b, m.a(x)))
+    with pytest.raises(SpirulaError, match="does not apply its RTF with through"):
+        direct.chunk(x, direct.init_state(1))
+    model.gru = nn.GRU(4, 4)
+    with pytest.raises(SpirulaError, match="GRU in module gru mixes time"):
+        model.init_state(1)
 
 
 def test_states_are_values():

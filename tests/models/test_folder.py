@@ -1,3 +1,4 @@
+import copy
 import json
 from pathlib import Path
 
@@ -107,19 +108,22 @@ def test_a_truncated_file_is_refused(tmp_path, pattern):
         load(tmp_path)
 
 
-def test_an_unknown_module_is_refused_before_writing(tmp_path):
-    with pytest.raises(SpirulaError, match="Cannot save a Hardswish"):
-        save(Sequential(nn.Hardswish()), tmp_path / "model")
-    assert not (tmp_path / "model").exists()
-
-
-def test_a_model_that_could_not_be_loaded_replaces_nothing(tmp_path):
-    model = SNAIL(2, 2, 4, "tc(2)")
+def test_a_model_with_a_new_part_is_saved_as_external(tmp_path):
+    model, x = SNAIL(2, 2, 4, "tc(2)"), torch.randn(1, 9, 2)
+    model.network[1] = nn.Linear(6, 9)
     save(model, tmp_path)
-    model.network.add_module("1", nn.Linear(6, 9))
-    with pytest.raises(SpirulaError, match="renamed or replaced"):
-        save(model, tmp_path, overwrite=True)
-    assert load(tmp_path).network[1].out_features == 2
+    with pytest.raises(SpirulaError, match="your own SNAIL"):
+        load(tmp_path)
+    assert torch.equal(load(tmp_path, external=model)(x), model(x))
+
+
+def test_tied_weights_of_an_external_model_stay_tied(tmp_path):
+    model = nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 2)})
+    model.b.weight = model.a.weight
+    save(copy.deepcopy(model).double(), tmp_path)
+    loaded = load(tmp_path, external=model)
+    assert loaded.b.weight is loaded.a.weight
+    assert (loaded.a.weight.dtype, model.a.weight.dtype) == (torch.float64, torch.float32)
 
 
 @pytest.mark.parametrize(

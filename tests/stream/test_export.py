@@ -10,6 +10,7 @@ import pytest
 import scipy.signal
 import torch
 from helpers import assert_near, spirula, trained, unstable_rtf
+from modules import FUSED, Pedal, pedal_inputs
 from test_stream import MODELS as STREAMED
 from torch import nn
 
@@ -20,6 +21,7 @@ from spirula import (
     Classifier,
     LanguageModel,
     Sequential,
+    SignalModel,
     SpirulaError,
     export_onnx,
     save,
@@ -50,7 +52,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("block", [1, 50])
+@pytest.mark.parametrize("block", [1, 50, None])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_state_feeds_back_for_thousands_of_steps(name, block, tmp_path):
     model, x, path = MODELS[name]().eval(), torch.randn(2, 3000, 5), tmp_path / "model.onnx"
@@ -59,6 +61,35 @@ def test_the_state_feeds_back_for_thousands_of_steps(name, block, tmp_path):
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
 
     assert_near(streamed(path, x, block), model(x), 1e-4)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_users_module(name, tmp_path):
+    model, x, path = FUSED[name]().eval(), torch.randn(2, 200, 4), tmp_path / "model.onnx"
+    export_onnx(model, path, example=x)
+    onnx.checker.check_model(path, full_check=True)
+    assert_near(streamed(path, x, None), model(x), 1e-4)
+
+
+def test_several_inputs_and_outputs(tmp_path):
+    model, inputs = Pedal(), pedal_inputs(2, 30)
+    export_onnx(model, tmp_path / "model.onnx", example=inputs)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    feeds = dict(zip(["input", "input_1", "input_2"], (x.numpy() for x in inputs), strict=True))
+    slot = session.get_inputs()[3]
+    feeds["state_0"] = np.zeros((2, *slot.shape[1:]), "f8" if "double" in slot.type else "f4")
+    for y, expected in zip(session.run(["output", "output_1"], feeds), model(*inputs), strict=True):
+        assert_near(y, expected, 1e-4)
+
+
+def test_a_default_signal_model_is_float32_throughout(tmp_path):
+    model, x = SignalModel(1, 1), 101325 + torch.randn(2, 100, 1)
+    model.input_scaling.fit(x[0].double())
+    export_onnx(model, tmp_path / "model.onnx")
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph
+    kinds = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info)}
+    assert onnx.TensorProto.DOUBLE not in kinds
+    assert_near(streamed(tmp_path / "model.onnx", x, None), model(x), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["layer", "snail"])
@@ -77,7 +108,7 @@ def streamed(path, x, block):
         slot.name: np.zeros((2, *slot.shape[1:]), "f8" if "double" in slot.type else "f4")
         for slot in session.get_inputs()[1:]
     }
-    for part in x.split(block, dim=1):
+    for part in x.split(block, dim=1) if block else x.tensor_split([1, 2, 9, 73], dim=1):
         y, *rest = session.run(
             ["output", *(f"next_{key}" for key in state)], {"input": part.numpy(), **state}
         )
@@ -92,7 +123,7 @@ def streamed(path, x, block):
         (lambda: AttentionBlock(2, 2, 2), "without a window"),
         (lambda: RTF(2, 2, 8, bidirectional=True), "bidirectional"),
         (unstable_rtf, r"channels \[0, 1\] are unstable"),
-        (lambda: Sequential(RTF(2, 2, 8), nn.Hardswish()), "Hardswish"),
+        (lambda: Sequential(RTF(2, 2, 8), nn.Hardshrink()), "in Hardshrink"),
     ],
 )
 def test_a_refusal_gives_the_reason(make, reason, tmp_path):

@@ -1,12 +1,15 @@
 import copy
 import json
+import pickle
 import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+import released_states
 import torch
 from helpers import TOLERANCE, assert_near, trained, unstable_rtf
 from torch import nn
@@ -21,10 +24,16 @@ from spirula import (
     SignalModel,
     SpirulaError,
     Stream,
+    load,
     save,
 )
-from spirula.layers import Composite
+from spirula.compiler.loops.machine import ANY_MACHINE
+from spirula.compiler.targets.cpu import Program
+from spirula.compiler.targets.eager import Eager
+from spirula.layers import Composite, ShortConv
 from spirula.models import Block
+
+RELEASED = Path(__file__).parent / "released"
 
 
 @pytest.mark.parametrize("trunc_len", [6, 64, 66, 600, 5001])
@@ -55,8 +64,6 @@ def test_a_stream_is_a_frozen_copy_in_evaluation_mode():
 
 
 class Doubled(Composite):
-    """A composite that the stream has no graph for."""
-
     in_channels = out_channels = 5
 
     def __init__(self):
@@ -71,7 +78,7 @@ class Doubled(Composite):
 
 
 class Unknown(DenseBlock):
-    """A subclass, which the stream runs through its own `chunk`."""
+    """A subclass."""
 
 
 MODELS = {
@@ -91,7 +98,13 @@ MODELS = {
     ),
     "mixed": lambda: trained(
         Sequential(
-            nn.Tanh(), RTF(5, 3, 9), nn.Softplus(), Doubled(), Unknown(5, 2, 4), nn.GELU("tanh")
+            nn.Tanh(),
+            RTF(5, 3, 9),
+            nn.Hardshrink(0.01),
+            Doubled(),
+            released_states.Difference(5),
+            Unknown(5, 2, 4),
+            nn.GELU("tanh"),
         )
     ),
     "high order": lambda: trained(Sequential(Block(RTF(5, 200, 256)), nn.Linear(5, 2))),
@@ -176,9 +189,11 @@ def test_a_large_batch_is_split_among_threads(threads):
 
 def test_steps_allocate_no_state_and_silence_reaches_zero():
     stream, x = Stream(RTF.from_coefficients([1], [1, -0.9], 8)), torch.zeros(1, 1).double()
+    outputs = torch.empty(6000).double()
+    for _ in range(3000):  # Python's own free lists fill up
+        stream.step(x)
     stream.step(x + 1)
     tracemalloc.start()
-    outputs = torch.empty(6000).double()
     for t in range(6000):
         outputs[t] = stream.step(x)
     grown = tracemalloc.get_traced_memory()[1]
@@ -197,12 +212,87 @@ def test_a_late_nan_stays_late():
     assert_near(stream.chunk(x[:, :10]), model(x[:, :10]), 1e-5)
 
 
-def test_what_a_stream_would_skip_is_refused():
-    hooked = RTF(2, 2, 8)
-    hooked.register_forward_hook(lambda _, __, y: 2 * y)
-    with pytest.raises(SpirulaError, match="hook"):
-        Stream(Sequential(hooked))
-    with pytest.raises(SpirulaError, match="even number"):
+def test_a_nan_is_lost_to_a_short_convolution_after_its_taps():
+    layer, x = ShortConv(3), torch.randn(1, 100, 3)
+    x[0, 5, 1] = torch.nan
+    assert Stream(layer).chunk(x).isnan().sum() == layer(x).isnan().sum() == 3
+
+
+def test_a_late_loud_value_does_not_leak_into_earlier_attention():
+    layer, x = AttentionBlock(3, 4, 4), torch.randn(1, 8, 3)
+    x[0, 7] = 1e35
+    assert_near(Stream(layer).chunk(x)[:, :7], layer(x[:, :7]), 1e-5)
+
+
+@pytest.mark.parametrize("cast", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_cast_leaves_the_scalings_wide(cast):
+    model, x = SignalModel(1, 1, blocks=1), 101325 + torch.randn(1, 50, 1, dtype=torch.float64)
+    model.input_scaling.fit(x[0])
+    expected, tolerance = model(x), 1e-5 if cast == torch.float32 else 0.05
+    assert_near(model.to(cast)(x), expected, tolerance)
+    assert_near(Stream(model).chunk(x), expected, tolerance)
+
+
+def test_a_stream_survives_read_only_memory():
+    """As joblib hands it to a worker."""
+    model, x, buffers = MODELS["snail"](), torch.randn(256, 9, 5), []
+    (stream := Stream(model, 256)).chunk(x)
+    data = pickle.dumps(stream, protocol=5, buffer_callback=buffers.append)
+    copied = pickle.loads(data, buffers=[bytes(buffer.raw()) for buffer in buffers])
+    assert torch.equal(copied.chunk(x), stream.chunk(x))
+
+
+def test_threads_that_share_a_stream_take_turns():
+    model, x = MODELS["snail"](), torch.ones(2, 50, 5)
+    stream = Stream(model, 2)
+    calls = [lambda: stream.chunk(x), lambda: stream.select([1, 0])] * 20
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda call: call(), calls))
+    assert_near(stream.chunk(x), model(torch.ones(2, 1050, 5))[:, 1000:], 1e-4)
+
+
+def test_every_target_has_the_same_state(model):
+    x, stream = torch.randn(2, 160, 5), Stream(model, 2)
+    stream.chunk(x[:, :90])
+    state, graph = stream._runner.get_state(), stream._graph
+    assert state.keys() == graph.layout.keys()
+    if isinstance(stream._runner, Program):
+        for other in (Eager(graph, 2, torch.device("cpu")), Program(graph, 2, ANY_MACHINE)):
+            other.set_state(state, 2)
+            assert_near(other([x[:, 90:]])[0], model(x)[:, 90:], 1e-4)
+            stream._set_state(other.get_state(), 2)
+            assert_near(stream.chunk(x), model(torch.cat([x, x], 1))[:, 160:], 1e-4)
+
+
+@pytest.mark.parametrize("width", ["avx512", "avx2"])
+@pytest.mark.parametrize("name", released_states.MODELS)
+def test_a_released_state_goes_on(name, width):
+    model, x = released_states.make(name), torch.randn(2, 50, 3)
+    stream = Stream(model)
+    stream.load_state(RELEASED / f"{name}-{width}.safetensors")
+    assert_near(stream.chunk(x), released_states.read_start(model).chunk(x), 1e-5)
+
+
+@pytest.mark.parametrize("width", ["avx512", "avx2"])
+def test_a_released_signal_models_state_goes_on(width):
+    model = load(RELEASED / "../../models/released/v1/signal")
+    stream, x = Stream(model), released_states.waves(1, 8, model.in_channels)
+    stream.load_state(RELEASED / f"signal-{width}.safetensors")
+    expected = [
+        -326.58945,
+        -330.06784,
+        -335.92926,
+        -341.29486,
+        -345.01846,
+        -349.55405,
+        -356.75156,
+        -359.26511,
+    ]
+    assert_near(stream.chunk(x).flatten(), torch.tensor(expected), 1e-5)
+
+
+def test_an_odd_gate_is_refused():
+    with pytest.raises(SpirulaError, match="even"):
         Stream(Sequential(nn.Linear(3, 5), nn.GLU()))
 
 

@@ -27,7 +27,7 @@ class Sequential(Composite, nn.Sequential):
         for module in modules:
             if not isinstance(module, nn.Module | OrderedDict):
                 raise SpirulaError(f"Sequential takes modules, not {type(module).__name__}.")
-        super().__init__(*modules)
+        super().__init__(*modules)  # type: ignore[arg-type]
 
     @property
     def in_channels(self) -> int | None:  # type: ignore[override]

@@ -1,69 +1,85 @@
-"""A module's structure as plain data. Only listed classes are built, so loading runs no code."""
+"""A module's structure as plain data. Only known classes are built, so loading runs no code."""
 
 import copy
+import functools
+import importlib
 import inspect
 import json
+import pkgutil
+from collections import OrderedDict
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from spirula.errors import SpirulaError
-from spirula.layers import (
-    RTF,
-    AttentionBlock,
-    CausalConv1d,
-    DenseBlock,
-    Norm,
-    RunningMean,
-    Sequential,
-    ShortConv,
-    TCBlock,
-)
-from spirula.models.block import Block, FeedForward, HyenaBlock
-from spirula.models.classifier import Classifier
-from spirula.models.embeddings import ConvEmbedding, PixelEmbedding, ResNetEmbedding
-from spirula.models.few_shot import FewShotModel
-from spirula.models.language import LanguageModel
-from spirula.models.policy import Policy, Spaces
-from spirula.models.signal import SignalModel
-from spirula.models.snail import SNAIL
+from spirula.models.spaces import Spaces
+from spirula.models.wrappers import stand_in
 
-# Each keeps its constructor's arguments as attributes of the same names.
-_OURS = (
-    *(RTF, CausalConv1d, DenseBlock, TCBlock, AttentionBlock, Sequential, Block),
-    *(Norm, RunningMean, ShortConv, HyenaBlock, FeedForward, Classifier, LanguageModel),
-    *(SignalModel, SNAIL, FewShotModel, ConvEmbedding, ResNetEmbedding),
-    *(Policy, Spaces, PixelEmbedding),
-)
+Blueprint = dict[str, Any]
+
 _TORCH = (
     *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential),
     *(nn.ELU, nn.GELU, nn.GLU, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.SiLU, nn.Sigmoid, nn.Tanh),
-    *(nn.LogSoftmax, nn.Softmax, nn.Softplus),
+    *(nn.CELU, nn.Hardsigmoid, nn.Hardswish, nn.LogSigmoid, nn.PReLU, nn.ReLU6, nn.SELU),
+    *(nn.LogSoftmax, nn.Softmax, nn.Softplus, nn.Softsign, nn.Tanhshrink),
 )
-_NAMES: dict[type, str] = {kind: kind.__name__ for kind in _OURS}
-_NAMES |= {kind: f"torch.{kind.__name__}" for kind in _TORCH}
-_CLASSES = {name: kind for kind, name in _NAMES.items()}
+_SETTINGS = "dilation", "padding", "stride", "batch_first", "dim", "eps", "window", "heads"
 
 
-def describe(module: nn.Module | Spaces) -> dict[str, Any]:
+@functools.cache
+def _classes() -> dict[str, type]:
+    """Some of torch's, and every module in `layers/` and `models/`, by name.
+
+    Each keeps its constructor's arguments as attributes of the same names.
+    """
+    classes: dict[str, type] = {f"torch.{kind.__name__}": kind for kind in _TORCH}
+    for package in ("spirula.layers", "spirula.models"):
+        for file in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+            for name, kind in vars(importlib.import_module(file.name)).items():
+                is_module = isinstance(kind, type) and issubclass(kind, nn.Module)
+                if is_module and kind.__module__ == file.name and not name.startswith("_"):
+                    classes[name] = kind
+    return classes | {"Spaces": Spaces}
+
+
+def describe(module: nn.Module | Spaces) -> Blueprint:
+    """Raises KeyError or AttributeError for a module that cannot be built from data."""
     kind = type(module)
-    if kind not in _NAMES:
-        raise SpirulaError(
-            f"Cannot save a {kind.__name__}: a model folder holds only {', '.join(_CLASSES)}. "
-            "Save this model's state_dict() instead."
-        )
-    if isinstance(module, Sequential | nn.Sequential):
-        return {"type": _NAMES[kind], "modules": [describe(inner) for inner in module]}
+    blueprint: Blueprint = {"type": {known: name for name, known in _classes().items()}[kind]}
+    if isinstance(module, nn.Sequential):
+        names = list(module._modules)
+        blueprint["modules"] = [describe(inner) for inner in module]
+        return blueprint | ({"names": names} if names != list(map(str, range(len(names)))) else {})
     arguments = {}
     for name in _argument_names(kind):
         value = getattr(module, name)
         if name == "bias":
             value = value is not None
-        if name == "embedding" and value is not None and not _is_listed(value):
-            value = {"type": "external", "name": type(value).__name__}
+        if name == "embedding" and isinstance(value, nn.Module) and not _is_known(value):
+            value = describe_external(value)
         is_module = isinstance(value, nn.Module | Spaces)
         arguments[name] = describe(value) if is_module else _plain(value)
-    return {"type": _NAMES[kind], "arguments": arguments}
+    return blueprint | {"arguments": arguments}
+
+
+def describe_external(module: nn.Module) -> Blueprint:
+    """A user's module, whose code is not saved."""
+    return {"type": "external", "name": type(module).__name__, "outline": outline(module)}
+
+
+def outline(module: nn.Module) -> dict[str, Blueprint]:
+    """Each part's class and, for torch's, those settings that the weights' shapes may not show."""
+    return {
+        name: {"class": type(part).__name__}
+        | {key: _plain(getattr(part, key)) for key in _SETTINGS if _has_setting(part, key)}
+        for name, part in module.named_modules()
+    }
+
+
+def _has_setting(part: nn.Module, key: str) -> bool:
+    is_ours_or_torchs = type(part).__module__.startswith(("torch.", "spirula."))
+    return is_ours_or_torchs and key in vars(part)
 
 
 def _plain(value: Any) -> Any:
@@ -71,30 +87,54 @@ def _plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda number: number.item()))
 
 
-def _is_listed(module: nn.Module) -> bool:
-    inner = module if isinstance(module, Sequential | nn.Sequential) else ()
-    return type(module) in _NAMES and all(map(_is_listed, inner))
+def _is_known(module: nn.Module) -> bool:
+    inner = module if isinstance(module, nn.Sequential) else ()
+    return type(module) in _classes().values() and all(map(_is_known, inner))
 
 
-def build(blueprint: dict[str, Any], external: nn.Module | None = None) -> nn.Module:
+def build(blueprint: Blueprint, external: nn.Module | None = None) -> nn.Module:
     if blueprint["type"] == "external":
-        if external is None:
-            raise SpirulaError(
-                f"its embedding is your own {blueprint['name']}, whose code is not saved. "
-                "In Python, call load(folder, external=module)."
-            )
-        return copy.deepcopy(external)
-    if blueprint["type"] not in _CLASSES:
+        return _copy_of(external, blueprint)
+    if blueprint["type"] not in _classes():
         raise SpirulaError(f"there is no module type {blueprint['type']!r}")
-    kind = _CLASSES[blueprint["type"]]
+    kind = _classes()[blueprint["type"]]
     arguments = {
         name: build(value, external) if isinstance(value, dict) else value
         for name, value in blueprint.get("arguments", {}).items()
     }
     if unknown := arguments.keys() - set(_argument_names(kind)):
         raise SpirulaError(f"{blueprint['type']} takes no {', '.join(sorted(unknown))}")
-    module: nn.Module = kind(*map(build, blueprint.get("modules", ())), **arguments)
+    modules: list[Any] = [build(inner) for inner in blueprint.get("modules", ())]
+    if "names" in blueprint:
+        modules = [OrderedDict(zip(blueprint["names"], modules, strict=True))]
+    module: nn.Module = kind(*modules, **arguments)
     return module
+
+
+def _copy_of(external: nn.Module | None, blueprint: Blueprint) -> nn.Module:
+    if external is None:
+        raise SpirulaError(
+            f"it holds your own {blueprint['name']}, whose code is not saved. "
+            "In Python, call load(folder, external=module) with one like it."
+        )
+    module = stand_in(external)
+    found = outline(module)
+    for name, saved in blueprint.get("outline", {}).items():
+        given = found.get(name, {"class": None})
+        # The user's own classes may have been renamed. Torch's and ours say what a part does.
+        for key in saved.keys() & given.keys():
+            if saved[key] != given[key] and (key != "class" or _is_library_class(saved[key])):
+                raise SpirulaError(
+                    f"its {name or 'model'} had {key} {saved[key]}, and external has {given[key]}."
+                )
+    # What `forward` left on a module, such as its last state, may be part of a gradient's graph.
+    held = (x for part in module.modules() for x in tree_leaves(list(vars(part).values())))
+    detached = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and x.grad_fn}
+    return copy.deepcopy(module, detached)
+
+
+def _is_library_class(name: str) -> bool:
+    return name in _classes() or hasattr(nn, name)
 
 
 def _argument_names(kind: type) -> list[str]:

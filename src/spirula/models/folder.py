@@ -4,6 +4,7 @@ That name is a hash of the weights and the structure, and the config is replaced
 rename. So a save that stops anywhere leaves the old model whole, and a load notices any damage.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -16,8 +17,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from spirula.errors import SpirulaError, check_count
-from spirula.files import atomic_path
-from spirula.models.blueprint import build, describe
+from spirula.files import atomic_path, claim_folder
+from spirula.models.blueprint import build, describe, describe_external, outline
+from spirula.models.wrappers import stand_in
 
 Location = str | os.PathLike[str]
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,34 +39,54 @@ _MISFITS = (
 
 
 def save(model: nn.Module, folder: Location, *, overwrite: bool = False) -> None:
-    """Write a model to a new or empty folder. `overwrite` replaces the model in a folder."""
-    folder, blueprint = Path(folder), describe(model)
-    if not overwrite:
-        check_unused(folder, "pass overwrite=True")
-    previous = _read_config(folder)[1] if (folder / CONFIG).exists() else None
-    tensors = {key: value.cpu().contiguous().clone() for key, value in model.state_dict().items()}
-    try:
-        _assemble(blueprint, tensors, getattr(model, "embedding", None))
-    except _MISFITS as error:
-        raise SpirulaError(
-            "Cannot save this model: its parts were renamed or replaced, so it could not be built "
-            "again. Save its state_dict() instead."
-        ) from error
-    weights = safetensors.torch.save(tensors)
-    name = _name_of(blueprint, weights)
-    config = {"format_version": FORMAT_VERSION, "weights": name, "model": blueprint}
-    with atomic_path(folder / CONFIG, overwrite=True) as new_config:
-        new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        with atomic_path(folder / name, overwrite=True) as new_weights:
-            new_weights.write_bytes(weights)
-    if previous not in (None, folder / name):
-        previous.unlink(missing_ok=True)
+    """Write a model to a new or empty folder.
+
+    Args:
+        model: any module. Code of your own is not saved: `load` takes it as `external`.
+        folder: where to write.
+        overwrite: replace the model in a folder that has one.
+    """
+    folder, model = Path(folder), stand_in(model)
+    with claim_folder(folder, None if overwrite else "pass overwrite=True"):
+        previous = _read_config(folder)[1] if (folder / CONFIG).exists() else None
+        tensors = _tensors_of(model)
+        blueprint, weights = _blueprint_of(model, tensors), safetensors.torch.save(tensors)
+        name = _name_of(blueprint, weights)
+        config = {"format_version": FORMAT_VERSION, "weights": name, "model": blueprint}
+        with atomic_path(folder / CONFIG, overwrite=True) as new_config:
+            new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            with atomic_path(folder / name, overwrite=True) as new_weights:
+                new_weights.write_bytes(weights)
+        if previous not in (None, folder / name):
+            previous.unlink(missing_ok=True)
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            raise SpirulaError(f"Cannot save this model: {key} is not a tensor.")
+    return {key: value.cpu().contiguous().clone() for key, value in state.items()}
+
+
+def _blueprint_of(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """A model that would not be built again as it is, such as one with a new part, is external."""
+    with contextlib.suppress(*_MISFITS):
+        blueprint = describe(model)
+        if outline(_assemble(blueprint, tensors, getattr(model, "embedding", None))) == outline(
+            model
+        ):
+            return blueprint
+    return describe_external(model)
 
 
 def load(folder: Location, *, external: nn.Module | None = None) -> nn.Module:
     """The saved model, on the CPU and in evaluation mode.
 
-    If it was built on an embedding of your own, pass one like it as `external`, to be copied.
+    Args:
+        folder: what `save` or a fit wrote.
+        external: for a model with code of your own, one like it, which is copied and left as it
+            is. For a few-shot model or a policy on your own embedding, one like that embedding.
     """
     folder = Path(folder)
     blueprint, path = _read_config(folder)
@@ -93,6 +115,13 @@ class _Unfilled(TorchFunctionMode):
 def _assemble(
     blueprint: dict[str, Any], tensors: dict[str, Tensor], external: nn.Module | None
 ) -> nn.Module:
+    if blueprint["type"] == "external":
+        model = build(blueprint, external).cpu()
+        for name, own in model.state_dict(keep_vars=True).items():
+            if name in tensors and own.dtype != tensors[name].dtype:
+                own.data = own.data.to(tensors[name].dtype)
+        model.load_state_dict(tensors)  # in place, so that tied weights stay tied
+        return model
     with torch.device("meta"), _Unfilled():  # nothing is allocated for sizes that the weights lack
         model = build(blueprint, external)
     model.load_state_dict(tensors, assign=True)
@@ -107,11 +136,6 @@ def open_as(
     if not isinstance(found, kind):
         raise SpirulaError(f"This needs a {kind.__name__}, not a {type(found).__name__}.")
     return found
-
-
-def check_unused(folder: Path, remedy: str) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise SpirulaError(f"{folder} already exists. Choose another folder, or {remedy}.")
 
 
 def _name_of(blueprint: dict[str, Any], weights: bytes) -> str:

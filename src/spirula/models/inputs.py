@@ -43,7 +43,7 @@ class Scaling(nn.Module):
                 return moved
             return value.to(ops.wide_dtype(moved.device)).to(moved.device)
 
-        super()._apply(keep_wide, recurse)
+        super()._apply(keep_wide, recurse)  # type: ignore[no-untyped-call]
         return self
 
 

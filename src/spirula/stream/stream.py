@@ -1,30 +1,34 @@
 """The fast path for inference."""
 
-import copy
-import hashlib
+import threading
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from spirula import ops
+from spirula.compiler import passes
+from spirula.compiler.builder import graph_type
+from spirula.compiler.check import ROWS, check
+from spirula.compiler.graph import Graph, State, numpy_type, rest_state
+from spirula.compiler.targets import Runner
+from spirula.compiler.targets.cpu import Program
+from spirula.compiler.targets.staged import make_runner
+from spirula.compiler.tracing import Port, Trace, retrace, trace
+from spirula.compiler.tracing.examples import device_of
 from spirula.errors import SpirulaError, check_count
-from spirula.files import atomic_path
-from spirula.layers import RTF, Layer, Sequential
-from spirula.layers.base import check_input
 from spirula.models import FewShotModel, Policy
 from spirula.models.folder import Location
-from spirula.ops.cpu.program import Program
-from spirula.stream.runners import first_weight, make_runner
+from spirula.models.wrappers import unwrap
+from spirula.stream import states
+from spirula.stream.shortcut import Shortcut
 
-Signal = TypeVar("Signal", Tensor, NDArray[Any])
-Rows = Sequence[int] | Tensor | NDArray[Any]
+Signal = Tensor | NDArray[Any]
+Rows = Sequence[int] | Signal
 
 
 class Stream:
@@ -32,97 +36,164 @@ class Stream:
 
     Its outputs are those of `model(x)` on everything it has read since the last reset. It takes
     tensors or NumPy arrays, computes in the model's precision, and answers in the input's type.
-    One stream is for one thread at a time; different streams share nothing.
+    Threads that share a stream take turns; different streams share nothing.
+
+    Args:
+        model: any module whose `forward` is causal, on inputs of (batch, time, ...).
+        batch_size: the number of rows, each with its own state.
+        example: an input of `forward`, or a tuple of them. It may be left out where the model's
+            first layer tells the width. An input of (batch, knobs) is held during each call.
+
+    Example:
+        >>> import torch
+        >>> from spirula import RTF, Stream
+        >>> stream = Stream(RTF(4, 8, 256))
+        >>> stream.chunk(torch.randn(1, 100, 4)).shape, stream.step(torch.randn(1, 4)).shape
+        (torch.Size([1, 100, 4]), torch.Size([1, 4]))
     """
 
-    def __init__(self, model: nn.Module, batch_size: int = 1) -> None:
-        self._model = freeze(model)
-        self.batch_size = check_count("batch_size", batch_size)
-        self._runner = make_runner(self._model, self.batch_size)
-        self._device = first_weight(self._model).device
-        self._program = self._runner if isinstance(self._runner, Program) else None
-        # Checked before any layer moves, so that a refused call changes nothing.
-        self._limited = [
-            (layer, unstable)
-            for layer in self._model.modules()
-            if isinstance(layer, RTF) and (unstable := layer.unstable_channels()).any()
-        ]
-        self._ages = np.zeros(batch_size, np.int64)
+    _trace: Trace
+    _graph: Graph
+    _runner: Runner
+    _device: torch.device
 
-    def step(self, x: Signal) -> Signal:
-        """Read one step, (batch, channels)."""
-        y: Signal | None = self._program.quick_step(x) if self._program else None
-        if y is not None:
-            return y
-        if isinstance(x, np.ndarray):
-            return self.step(_as_tensor(x)).cpu().numpy()
-        check_input(x, ("batch",), self._model.in_channels)
-        return self.chunk(x[:, None])[:, 0]
+    def __init__(self, model: nn.Module, batch_size: int = 1, example: Any = None) -> None:
+        self.batch_size, self._lock = check_count("batch_size", batch_size), threading.Lock()
+        model = sequence_model(model)
+        self._build(model, trace(model, example))
+        self._identity = states.Identity(model, repr(model))
 
-    def chunk(self, x: Signal) -> Signal:
-        """Read any number of steps, (batch, time, channels)."""
-        if isinstance(x, np.ndarray):
-            return self.chunk(_as_tensor(x)).cpu().numpy()
-        check_input(x, ("batch", "time"), self._model.in_channels)
-        if x.shape[0] != self.batch_size:
-            raise SpirulaError(f"Expected {self.batch_size} rows, not {tuple(x.shape)}.")
-        if self._program and not x.is_floating_point():
-            raise SpirulaError(f"The input must be a real floating-point tensor, not {x.dtype}.")
-        if self._program:
-            return ops.cast(self._runner(ops.working(x if x.is_cpu else x.cpu())), x.dtype)
-        if self._limited:
-            self._age(x.shape[1])
-        y = self._runner(x.detach().to(self._device))
-        return ops.cast(y, x.dtype) if x.is_floating_point() else y
+    def step(self, x: Signal, *others: Signal) -> Any:
+        """Read one step of each input, (batch, channels). Returns one step of each output."""
+        with self._lock:
+            y = None if others else self._shortcut.step(x)
+            return self._advance((x, *others), False) if y is None else y
+
+    def chunk(self, x: Signal, *others: Signal) -> Any:
+        """Read any number of steps, (batch, time, channels). Returns what `forward` would."""
+        with self._lock:
+            y = None if others else self._shortcut.chunk(x)
+            return self._advance((x, *others), True) if y is None else y
 
     def reset(self, rows: Rows | None = None) -> None:
         """Put some rows, given by index or by a boolean mask, at rest. By default, all of them."""
-        chosen = np.full(self.batch_size, rows is None)
-        if rows is not None:
-            chosen[self._indices(rows)] = True
-        self._runner.reset(chosen)
-        self._ages[chosen] = 0
+        with self._lock:
+            chosen = np.full(self.batch_size, rows is None)
+            if rows is not None:
+                chosen[self._indices(rows)] = True
+            self._runner.reset(chosen)
 
     def select(self, rows: Rows) -> None:
         """Go on with these rows, in this order. A row that is named twice is forked."""
-        if not len(indices := self._indices(rows)):
-            raise SpirulaError("A stream needs at least one row.")
-        self._set_state([part[indices] for part in self._state()])
+        with self._lock:
+            if not len(indices := self._indices(rows)):
+                raise SpirulaError("A stream needs at least one row.")
+            state = self._runner.get_state()
+            self._set_state({name: x[indices] for name, x in state.items()}, len(indices))
+
+    def update(self, model: nn.Module) -> None:
+        """Take the present weights of a model of the same structure, and keep the state."""
+        model = sequence_model(model)
+        new = retrace(model, self._trace)
+        with self._lock:
+            graph = passes.narrow_safe_filters(new.graph, like=self._graph)
+            if graph.structure() == self._graph.structure():
+                self._runner.update(graph)
+                self._graph, self._trace = graph, new
+            elif _shapes(graph) == _shapes(self._graph):
+                state = self._runner.get_state()
+                self._build(model, new)
+                self._set_state(state, self.batch_size)
+            else:
+                raise SpirulaError(
+                    "This model has another state than the stream's. Make a new Stream."
+                )
+            self._identity = states.Identity(model, self._identity.description)
 
     def save_state(self, path: Location, *, overwrite: bool = False) -> None:
         """Write what the stream remembers to a safetensors file."""
-        parts = {str(index): np.ascontiguousarray(part) for index, part in enumerate(self._state())}
-        with atomic_path(Path(path), overwrite) as temporary:
-            temporary.write_bytes(safetensors.numpy.save(parts, {"model": self._fingerprint()}))
+        with self._lock:
+            state, batch_size = self._take_state(), self.batch_size
+        states.save(path, state, batch_size, self._identity, overwrite)
 
     def load_state(self, path: Location) -> None:
-        """Go on from a state saved by a stream of the same model, with its batch size."""
-        before = self._state()
-        try:
-            with safetensors.safe_open(path, "np") as file:
-                if (file.metadata() or {}).get("model") != self._fingerprint():
-                    raise SpirulaError(f"{path} is not a state of this model.")
-                state = [file.get_tensor(str(index)) for index in range(len(before))]
-        except safetensors.SafetensorError as error:
-            raise SpirulaError(f"{path} is damaged: {error}") from error
-        try:
-            self._set_state(state)
-        except SpirulaError:
-            self._set_state(before)
-            raise
+        """Go on from a state saved by a stream of the same weights, with its batch size."""
+        with self._lock:
+            self._set_state(
+                *states.load(path, self._trace, self._identity, self._device.type == "cpu")
+            )
 
-    def _state(self) -> list[NDArray[Any]]:
-        return [self._ages, *self._runner.state]
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            kept = "batch_size", "_trace", "_graph", "_device", "_identity"
+            return {name: getattr(self, name) for name in kept} | {"state": self._take_state()}
 
-    def _set_state(self, state: list[NDArray[Any]]) -> None:
-        self._runner.set_state(state[1:])
-        self._ages, self.batch_size = state[0].copy(), len(state[0])
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        state = fields.pop("state")
+        vars(self).update(fields, _lock=threading.Lock())
+        self._runner = make_runner(self._graph, self.batch_size, self._device)
+        self._set_state(state, self.batch_size)
 
-    def _fingerprint(self) -> str:
-        digest = hashlib.sha256(repr(self._model).encode())
-        for value in self._model.state_dict().values():
-            digest.update(value.cpu().double().numpy().tobytes())
-        return digest.hexdigest()
+    def _build(self, model: nn.Module, new: Trace) -> None:
+        graph, device = passes.narrow_safe_filters(new.graph), device_of(model)
+        runner = make_runner(graph, ROWS, device)
+        rest = {name: x[:1] for name, x in runner.get_state().items()}
+        check(model, new, runner)
+        self._trace, self._graph, self._device, self._runner = new, graph, device, runner
+        rest_state(graph, self.batch_size)  # it refuses one that is too large
+        rows = {
+            name: np.broadcast_to(x, (self.batch_size, *x.shape[1:])) for name, x in rest.items()
+        }
+        self._set_state(rows, self.batch_size)
+
+    def _take_state(self) -> State:
+        """The stream goes on from what it hands out, so that the two stay equal to the last bit."""
+        self._set_state(state := self._runner.get_state(), self.batch_size)
+        return state
+
+    def _set_state(self, state: State, batch_size: int) -> None:
+        layout = self._graph.layout
+        typed = {
+            name: x.astype(numpy_type(layout[name].dtype), copy=False) for name, x in state.items()
+        }
+        self._runner.set_state(typed, batch_size)
+        self.batch_size, self._shortcut = (
+            batch_size,
+            Shortcut(self._runner, self._trace, batch_size),
+        )
+
+    def _advance(self, given: Sequence[Any], is_chunk: bool) -> Any:
+        ports = self._trace.inputs
+        if len(given) != len(ports):
+            raise SpirulaError(f"This model takes {len(ports)} inputs, not {len(given)}.")
+        inputs = [_as_tensor(x) for x in given]
+        timed = next(x for x, port in zip(inputs, ports, strict=True) if not port.is_held)
+        time = timed.shape[1] if is_chunk and timed.dim() > 1 else 1
+        for x, port in zip(inputs, ports, strict=True):
+            _check_input(x, port, (self.batch_size, time)[: 1 + (is_chunk and not port.is_held)])
+        dtype = next((x.dtype for x in inputs if x.is_floating_point()), None)
+        flat = [
+            port.flatten(x.to(self._device), time) for x, port in zip(inputs, ports, strict=True)
+        ]
+        outputs, results = iter(self._run(flat, dtype)), []
+        for answer in self._trace.outputs:
+            y: Any = None
+            if answer is not None:
+                y = next(outputs).reshape((self.batch_size, time)[: 1 + is_chunk] + answer.shape)
+                y = ops.cast(y, dtype if dtype and answer.dtype.is_floating_point else answer.dtype)
+            results.append(
+                y.cpu().numpy() if y is not None and isinstance(given[0], np.ndarray) else y
+            )
+        template = self._trace.template
+        return results[0] if template == 0 else pytree.tree_map(results.__getitem__, template)
+
+    def _run(self, inputs: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+        if not inputs[0].shape[1]:
+            return [inputs[0].new_empty(self.batch_size, 0, y.width) for y in self._graph.outputs]
+        if isinstance(self._runner, Program):
+            answer = next(port for port in self._trace.outputs if port is not None)
+            return self._runner(inputs, ops.working_dtype(dtype or answer.dtype))
+        return self._runner(inputs)
 
     def _indices(self, rows: Rows) -> NDArray[np.int64]:
         index = np.atleast_1d(rows.cpu().numpy() if isinstance(rows, Tensor) else rows)
@@ -131,43 +202,39 @@ class Stream:
         except IndexError as error:
             raise SpirulaError(f"rows must pick among {self.batch_size} rows: {error}") from None
 
-    def _age(self, steps: int) -> None:
-        oldest = int(self._ages.max()) + steps
-        for layer, unstable in self._limited:
-            if oldest > layer.period:
-                layer.check_reach(unstable, torch.tensor(oldest))
-        self._ages += steps
 
-
-def layer_of(model: nn.Module) -> Layer:
+def sequence_model(model: nn.Module) -> nn.Module:
     """The model itself or, of a few-shot model or a policy, the SNAIL that reads `model.tokens`."""
+    if not isinstance(model, nn.Module):
+        raise SpirulaError(f"This needs a torch module, not a {type(model).__name__}.")
+    model = unwrap(model)
     model = model.snail if isinstance(model, FewShotModel) else model
-    model = model.actor if isinstance(model, Policy) else model
-    model = Sequential(*model) if type(model) is nn.Sequential else model
-    if not isinstance(model, Layer):
-        raise SpirulaError(
-            f"This needs a Spirula layer or model, not a {type(model).__name__}. "
-            "Put ordinary modules in a spirula.Sequential."
-        )
-    return model
+    return model.actor if isinstance(model, Policy) else model
 
 
-def freeze(model: nn.Module) -> Layer:
-    """A copy that can stream."""
-    frozen = copy.deepcopy(layer_of(model)).eval().requires_grad_(False)
-    frozen.check_streamable()
-    for layer in frozen.modules():
-        is_hooked = layer._forward_hooks or layer._forward_pre_hooks
-        if isinstance(layer, Layer) and (is_hooked or type(layer).forward is not Layer.forward):
-            raise SpirulaError(
-                f"Cannot stream a {type(layer).__name__} with a hook or its own forward, which "
-                "chunks and steps would skip. Write it as a Composite."
-            )
-    return frozen
+def _shapes(graph: Graph) -> dict[str, Any]:
+    return {name: memory.shape for name, memory in graph.layout.items()}
 
 
-def _as_tensor(x: NDArray[Any]) -> Tensor:
-    if x.dtype.kind not in "fiu":
+def _check_input(x: Tensor, port: Port, sizes: tuple[int, ...]) -> None:
+    if x.dim() != len(sizes) + len(port.shape) or x.shape[len(sizes) :] != port.shape:
+        expected = ", ".join(("batch", "time")[: len(sizes)] + tuple(map(str, port.shape)))
+        raise SpirulaError(f"Expected an input of shape ({expected}), not {tuple(x.shape)}.")
+    if x.shape[: len(sizes)] != sizes:
+        steps = f" of {sizes[1]} steps" if sizes[1:] and len(x) == sizes[0] else ""
+        raise SpirulaError(f"Expected {sizes[0]} rows{steps}, not {tuple(x.shape)}.")
+    if port.dtype.is_floating_point and not x.is_floating_point():
+        raise SpirulaError(f"The input must be a real floating-point tensor, not {x.dtype}.")
+    if graph_type(port.dtype) == torch.int64 != graph_type(x.dtype):
+        raise SpirulaError(f"This model reads whole token ids, not {x.dtype}.")
+
+
+def _as_tensor(x: Any) -> Tensor:
+    if isinstance(x, Tensor):
+        return x.detach()
+    if not isinstance(x, np.ndarray):
+        raise SpirulaError(f"The input must be a tensor or an array, not {type(x).__name__}.")
+    if x.dtype.kind not in "fiub":
         raise SpirulaError(f"The input must hold real numbers, not {x.dtype}.")
     # Torch takes no read-only memory, reversed axis or foreign byte order.
     is_plain = x.flags.writeable and x.dtype.isnative and min(x.strides, default=0) >= 0

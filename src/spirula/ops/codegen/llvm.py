@@ -175,8 +175,8 @@ class Printer:
             case "neg":
                 return f"fneg {given[0]}" if is_float else f"sub {result} zeroinitializer, {last}"
             case "abs" | "sqrt" | "fma":
-                function = "fabs" if op == "abs" else op
-                return self._call(result, f"llvm.{function}.{_suffix(type)}", given)
+                intrinsic = "fabs" if op == "abs" else op
+                return self._call(result, f"llvm.{intrinsic}.{_suffix(type)}", given)
             case "minimum" | "maximum":
                 test = ("fcmp o" if is_float else "icmp s") + ("lt" if op == "minimum" else "gt")
                 self._lines.append(f"{name}.test = {test} {given[0]}, {last}")

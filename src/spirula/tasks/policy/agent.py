@@ -52,7 +52,7 @@ class Actor:
             flat = torch.cat([new.flatten() for new in self._trained.parameters()]).to(self._device)
             for weight, new in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
                 weight.copy_(new.view_as(weight))
-        self.stream = Stream(self.policy, self.stream.batch_size)
+        self.stream.update(self.policy)
 
     def start(self, rng: ShardedRNG | None = None) -> Self:
         """Begin new trials. Actions are the likeliest or, given `rng`, are drawn."""

@@ -1,0 +1,250 @@
+"""The loops of delays, filters and running means."""
+
+import numpy as np
+
+from spirula.compiler.graph import Array, Delay, Filter, Mean, State, numpy_type
+from spirula.compiler.loops.machine import (
+    Machine,
+    Routine,
+    View,
+    flushed,
+    from_panels,
+    in_panels,
+    padded,
+    panel_at,
+    window,
+)
+from spirula.ops.codegen import (
+    FLOAT64,
+    INT32,
+    INT64,
+    Index,
+    Kernel,
+    Pointer,
+    Type,
+    Value,
+    constant,
+    integer,
+    kernel,
+    loop,
+    otherwise,
+    pointer,
+    type_of,
+    variable,
+    when,
+    where,
+)
+
+_ROOM = 64  # steps that a long filter's history slides before it moves back
+
+
+class DelayRoutine(Routine[Delay]):
+    def kernel(self) -> Kernel:
+        return _delay(self.machine, self.x, self.y, self.node.steps)
+
+    def pack(self, state: State) -> State:
+        ring = padded(state["history"], _ring_pitch(self.machine, self.x))
+        return {"ring": ring, "position": np.zeros(len(ring), np.int32)}
+
+    def unpack(self, own: State) -> State:
+        return {
+            "history": window(own["ring"], own["position"], self.node.steps)[..., : self.x.width]
+        }
+
+
+def _ring_pitch(machine: Machine, view: View) -> int:
+    lanes = machine.lanes(view.width, view.type)
+    return -(-view.width // lanes) * lanes
+
+
+@kernel
+def _delay(machine: Machine, source: View, target: View, length: int) -> None:
+    """A delay line, in a ring."""
+    x, y = pointer(source.type, "x"), pointer(target.type, "y")
+    ring, position = pointer(source.type, "ring"), pointer(INT32, "position")
+    lanes, slot = machine.lanes(source.width, source.type), variable(position[0].to(INT64), "slot")
+    for t in loop(integer("steps"), name="t"):
+        oldest = ring + slot.get() * _ring_pitch(machine, source)
+        for j in machine.columns(0, source.width, lanes):
+            y.store(t * target.pitch + j, oldest.load(j, lanes))
+            oldest.store(j, x.load(t * source.pitch + j, lanes))
+        slot.set(where(slot.get() < length - 1, slot.get() + 1, 0))
+    position[0] = slot.get().to(INT32)
+
+
+class MeanRoutine(Routine[Mean]):
+    def kernel(self) -> Kernel:
+        return _mean(self.machine, self.x, self.y)
+
+    def pack(self, state: State) -> State:
+        total = padded(state["total"], self.machine.pitch(self.x.width, FLOAT64))
+        return {"total": total, "count": state["count"].astype(np.float64)}
+
+    def unpack(self, own: State) -> State:
+        return {
+            "total": own["total"][..., : self.x.width].copy(),
+            "count": own["count"].astype(np.int64),
+        }
+
+
+@kernel
+def _mean(machine: Machine, source: View, target: View) -> None:
+    """The mean of the inputs so far."""
+    x, y = pointer(source.type, "x"), pointer(target.type, "y")
+    total, count = pointer(FLOAT64, "total"), pointer(FLOAT64, "count")
+    lanes = machine.lanes(source.width, FLOAT64)
+    for t in loop(integer("steps"), name="t"):
+        count[0] = seen = count[0] + 1.0
+        share = 1.0 / seen
+        for j in machine.columns(0, source.width, lanes):
+            total.store(
+                j, value := total.load(j, lanes) + x.load(t * source.pitch + j, lanes).to(FLOAT64)
+            )
+            y.store(t * target.pitch + j, (value * share).to(target.type))
+
+
+class FilterRoutine(Routine[Filter]):
+    """The terms are b0 to bN, and then a1 to aN."""
+
+    @property
+    def _lanes(self) -> int:
+        return self.machine.lanes(self.x.width, self.x.type, type_of(self.node.precision))
+
+    @property
+    def _block(self) -> int:
+        """Outputs that a long filter makes at once, or 0 if the history fits in registers."""
+        is_short = self.node.order <= (
+            self.machine.registers // 4 if self.machine.vector_bytes else 8
+        )
+        return 0 if is_short else self.machine.registers // 4
+
+    def kernel(self) -> Kernel:
+        sizes = self.machine, self.x, self.y, type_of(self.node.precision), self.node.order
+        return _long_filter(*sizes, self._block) if self._block else _filter(*sizes)
+
+    def weights(self, node: Filter) -> dict[str, Array]:
+        terms = np.concatenate([node.b, node.a], axis=1).T
+        return {"terms": in_panels(terms, self._lanes, numpy_type(node.precision))}
+
+    def pack(self, state: State) -> State:
+        history = state["history"]
+        if not self._block:
+            return {"history": in_panels(history, self._lanes)}
+        history = np.pad(history, ((0, 0), (_ROOM, 2 * self._block), (0, 0)))
+        return {
+            "history": in_panels(history, self._lanes),
+            "position": np.zeros(len(history), np.int32),
+        }
+
+    def unpack(self, own: State) -> State:
+        history = from_panels(own["history"], self.x.width)
+        if not self._block:
+            return {"history": history.copy()}
+        return {"history": window(history, (own["position"] - 1) % _ROOM + 1, self.node.order)}
+
+    def refresh(self, own: State) -> None:
+        if self._block and (own["position"] % self._block).any():  # in the midst of a block
+            own["history"][:, :, _ROOM : _ROOM + self.node.order] = in_panels(
+                self.unpack(own)["history"], self._lanes
+            )
+            own["position"][:] = 0
+
+
+@kernel
+def _filter(machine: Machine, source: View, target: View, type: Type, order: int) -> None:
+    """w = x / A and y = B w, with the last values of w in registers."""
+    x, y = pointer(source.type, "x"), pointer(target.type, "y")
+    terms, history, steps = pointer(type, "terms"), pointer(type, "history"), integer("steps")
+    lanes = machine.lanes(source.width, source.type, type)
+    for j in machine.columns(0, source.width, lanes):
+        own, kept = panel_at(terms, j, 2 * order + 1, lanes), panel_at(history, j, order, lanes)
+        past = [variable(kept.load(i * lanes, lanes), "w") for i in range(order)]
+        for t in loop(steps, name="t"):
+            old = [value.get() for value in past]
+            w = x.load(t * source.pitch + j, lanes).to(type)
+            for lag in range(order, 0, -1):  # the latest comes last, as all else waits for it
+                w = w - own.load((order + lag) * lanes, lanes) * old[-lag]
+            total = own.load(order * lanes, lanes) * old[0]
+            for lag in range(order - 1, -1, -1):
+                total = total + own.load(lag * lanes, lanes) * (old[-lag] if lag else w)
+            y.store(t * target.pitch + j, total.to(target.type))
+            for place, value in zip(past, [*old[1:], w], strict=True):
+                place.set(value)
+        for i, place in enumerate(past):
+            kept.store(i * lanes, flushed(place.get()))
+
+
+@kernel
+def _long_filter(
+    machine: Machine, source: View, target: View, type: Type, order: int, block: int
+) -> None:
+    """w = x / A and y = B w. The long sums are taken once for each block of steps.
+
+    A history is followed by room to slide into, and then by what it adds to the present block.
+    """
+    x, y = pointer(source.type, "x"), pointer(target.type, "y")
+    terms, history = pointer(type, "terms"), pointer(type, "history")
+    position, steps = pointer(INT32, "position"), integer("steps")
+    lanes, start = machine.lanes(source.width, source.type, type), position[0].to(INT64)
+    zero = constant(0, type.vector(lanes))
+
+    def run(j: Index, b: Pointer, a: Pointer, w: Pointer, echoes: Pointer) -> None:
+        def read(values: Pointer, i: Index) -> Value:
+            return values.load(i * lanes, lanes)
+
+        def long_sums(at: Value) -> tuple[list[Value], list[Value]]:
+            with when(at.equals(0)):
+                for k in loop(order, name="k"):
+                    w.store(k * lanes, flushed(read(w, k + _ROOM)))
+            for i in range(block):
+                w.store((at + (order + i)) * lanes, zero)
+            outputs, feedback = ([variable(zero, "sum") for _ in range(block)] for _ in range(2))
+            for k in loop(order, name="k"):
+                forward, backward, oldest = (
+                    read(b, order - k),
+                    read(a, order - k),
+                    w + (at + k) * lanes,
+                )
+                for i in range(block):
+                    past = read(oldest, i)
+                    outputs[i] += forward * past
+                    feedback[i] += backward * past
+            return [total.get() for total in outputs], [total.get() for total in feedback]
+
+        def finish(t: Value, at: Value, output: Value, feedback: Value) -> Value:
+            value = x.load(t * source.pitch + j, lanes).to(type) - feedback
+            w.store((at + order) * lanes, value)
+            y.store(t * target.pitch + j, (output + read(b, 0) * value).to(target.type))
+            return value
+
+        # Each turn is one block of the history's room, or as much of it as this call covers.
+        for first in loop(0 - start % block, steps, block, name="t"):
+            at = (start + first) % _ROOM
+            with when(first >= 0):
+                outputs, feedback = long_sums(at)
+                with when(first + block <= steps):
+                    whole = outputs.copy(), feedback.copy()
+                    for i in range(block):
+                        value = finish(first + i, at + i, whole[0][i], whole[1][i])
+                        for later in range(i + 1, block):
+                            whole[0][later] += read(b, later - i) * value
+                            whole[1][later] += read(a, later - i) * value
+                with otherwise():
+                    for i, value in enumerate(outputs + feedback):
+                        echoes.store(i * lanes, value)
+            with when((first < 0) | (first + block > steps)):
+                stop = where(first + block > steps, steps - first, block)
+                for phase in loop(where(first < 0, 0 - first, 0), stop, name="phase"):
+                    output = variable(read(echoes, phase), "output")
+                    back = variable(read(echoes, phase + block), "feedback")
+                    for earlier in loop(phase, name="earlier"):
+                        past = read(w, at + earlier + order)
+                        output += read(b, phase - earlier) * past
+                        back += read(a, phase - earlier) * past
+                    finish(first + phase, at + phase, output.get(), back.get())
+
+    for j in machine.columns(0, source.width, lanes):
+        own = panel_at(terms, j, 2 * order + 1, lanes)
+        kept = panel_at(history, j, order + _ROOM + 2 * block, lanes)
+        run(j, own, own + order * lanes, kept, kept + (order + _ROOM) * lanes)
+    position[0] = ((start + steps) % _ROOM).to(INT32)

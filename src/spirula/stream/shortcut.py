@@ -1,0 +1,72 @@
+"""The commonest calls of a stream, with as little Python as can be.
+
+A small model's step takes a fraction of a microsecond, so every attribute that is read shows.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spirula.compiler.targets import Runner
+from spirula.compiler.targets.cpu import Program
+from spirula.compiler.tracing import Trace
+
+
+class Shortcut:
+    """For a compiled model from one real input to one real output, given float32 on the CPU.
+
+    Its methods return None for every other call, which then takes the general way.
+    """
+
+    def __init__(self, runner: Runner, trace: Trace, batch_size: int) -> None:
+        (x, *others), (y, *more) = trace.inputs, trace.outputs
+        self._step_shape: tuple[int, ...] | None = None
+        self._chunk_shape: tuple[int, ...] | None = None
+        if not isinstance(runner, Program) or others or more or y is None:
+            return
+        if not (x.dtype.is_floating_point and y.dtype.is_floating_point and trace.template == 0):
+            return
+        self._driver, self._advance = runner.driver(torch.float32, torch.float32), runner.advance
+        self._step = runner.stepper(self._driver)
+        self._step_shape = torch.Size([batch_size, *x.shape])
+        self._chunk_shape = (batch_size, *x.shape) if len(x.shape) == 1 == len(y.shape) else None
+        self._x, self._y = (np.empty((batch_size, *port.shape), np.float32) for port in (x, y))
+        self._addresses, self._like = (
+            (self._x.ctypes.data, self._y.ctypes.data),
+            torch.from_numpy(self._y),
+        )
+
+    def step(self, x: Any) -> Any:
+        if type(x) is Tensor:
+            if x.shape != self._step_shape or x.dtype is not torch.float32 or not x.is_cpu:
+                return None
+            if not x.is_contiguous() or x.is_neg():
+                x = x.detach().resolve_neg().contiguous()
+            y = torch.empty_like(self._like)
+            self._step(x.data_ptr(), y.data_ptr())
+            return y
+        if type(x) is not np.ndarray or x.shape != self._step_shape or x.dtype.char != "f":
+            return None
+        self._x[...] = x  # copying is quicker than asking NumPy for an address
+        self._step(*self._addresses)
+        return self._y.copy()
+
+    def chunk(self, x: Any) -> Any:
+        if type(x) not in (Tensor, np.ndarray) or len(shape := x.shape) != 3:
+            return None
+        if (shape[0], shape[2]) != self._chunk_shape or not shape[1]:
+            return None
+        size = shape[0], shape[1], self._y.shape[1]
+        if type(x) is Tensor:
+            if x.dtype is not torch.float32 or not x.is_cpu or not x.is_contiguous() or x.is_neg():
+                return None
+            y = self._like.new_empty(size)
+            self._advance(self._driver, shape[1], x.data_ptr(), y.data_ptr())
+            return y
+        if x.dtype != np.float32 or not x.flags.c_contiguous or not x.flags.aligned:
+            return None
+        out = np.empty(size, np.float32)
+        self._advance(self._driver, shape[1], x.ctypes.data, out.ctypes.data)
+        return out
