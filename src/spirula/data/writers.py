@@ -33,6 +33,7 @@ Writer = Callable[[io.FileIO, Blocks], int]  # it returns the rows written
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _LARGEST_RIFF = 2**32 - 2**16  # WAV counts bytes in 32 bits, and becomes RF64 past that
 _MOST_FLAC_CHANNELS, _HIGHEST_FLAC_RATE = 8, 655_350
+_MANY_CELLS = 2**13  # in a block, from which Polars repays its import
 _log = logging.getLogger("spirula")
 
 
@@ -109,11 +110,20 @@ def _write_table(names: Sequence[str], separator: str, file: io.FileIO, blocks: 
     csv.writer(header, delimiter=separator, lineterminator="\n", quoting=quoting).writerow(safe)
     _append(file, header.getvalue().encode())
     for block in blocks:
-        number = "%.9g" if block.itemsize <= 4 else "%r"  # enough digits to read back exactly
-        line = separator.join([number] * len(names)) + "\n"
-        _append(file, (line * len(block) % tuple(block.ravel().tolist())).encode())
+        _append(file, _as_rows(block, separator))
         count += len(block)
     return count
+
+
+def _as_rows(block: NDArray[Any], separator: str) -> bytes:
+    """With enough digits to read back exactly."""
+    if block.size >= _MANY_CELLS and block.dtype in (np.float32, np.float64):
+        from spirula.data.tables.frames import pl
+
+        frame = pl.from_numpy(block, orient="row")
+        return frame.write_csv(include_header=False, separator=separator).encode()
+    line = separator.join(["%.9g" if block.itemsize <= 4 else "%r"] * block.shape[1]) + "\n"
+    return (line * len(block) % tuple(block.ravel().tolist())).encode()
 
 
 def _write_wav(channels: int, rate: int, file: io.FileIO, blocks: Blocks) -> int:

@@ -1,5 +1,6 @@
 """Tables with one sequence in each row, as in the UCR archive."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Generator
@@ -9,7 +10,7 @@ import numpy as np
 
 from spirula.data.report import listed
 from spirula.data.sequences.example import Example, clean_label, without_padding
-from spirula.data.tables import Columns, names, open_table
+from spirula.data.tables import Columns, Stretch, Table, names, open_table
 from spirula.data.tables.cells import Kind, kind_of
 from spirula.errors import SpirulaError
 
@@ -18,29 +19,33 @@ def read_rows(path: Path) -> Generator[Example, None, str]:
     """Yield its sequences, of which the short ones end in gaps. Return a note on its layout."""
     with open_table(path, labelled=True) as table:
         label, samples = _find_roles(path, table.columns)
-        start, end, index = f"{table.line_name.title()} ", f" of {path}", 0
+        count = 0
         for stretch in table.read(samples, [] if label is None else [label]):
-            values = stretch.numbers[..., None]
-            texts = list(stretch.texts[0]) if stretch.texts else [""] * len(values)
-            labels = {text: clean_label(text) or None for text in set(texts)}
-            is_whole = np.isfinite(stretch.numbers).all(1)
-            faults = {fault.row: fault for fault in reversed(stretch.faults)}
-            is_whole[list(faults)] = False
-            rows = zip(values, texts, stretch.lines.tolist(), is_whole.tolist(), strict=True)
-            for row, (series, text, line, whole) in enumerate(rows):
-                where = f"{start}{line}{end}"
-                if not whole:
-                    if fault := faults.get(row):
-                        raise SpirulaError(f"{where} has {fault.found}; {fault.advice}.")
-                    if not labels[text] and np.isnan(series).all():
-                        continue
-                    series = without_padding(series, where)
-                yield Example(str(index), where, (series,), labels[text])
-                index += 1
+            count = yield from _examples(table, stretch, count)
         used = {label, *samples}
         others = [name for n, name in enumerate(table.columns.names) if name and n not in used]
         is_noted = others and table.columns.headings
         return table.describe() + (f", without {listed(others)}" if is_noted else "")
+
+
+def _examples(table: Table, stretch: Stretch, count: int) -> Generator[Example, None, int]:
+    """The sequences in a stretch that follows `count` others. Returns the count with these."""
+    start, end = f"{table.line_name.title()} ", f" of {table.path}"
+    wheres = [f"{start}{line}{end}" for line in stretch.lines.tolist()]
+    texts = list(stretch.texts[0]) if stretch.texts else [""] * len(wheres)
+    labels = map({text: clean_label(text) or None for text in set(texts)}.get, texts)
+    values, is_whole = stretch.numbers[..., None], np.isfinite(stretch.numbers).all(1)
+    if is_whole.all() and not stretch.faults:
+        yield from map(Example, map(str, itertools.count(count)), wheres, zip(values), labels)
+        return count + len(values)
+    faults = {fault.row: fault for fault in reversed(stretch.faults)}
+    for row, (where, series, label) in enumerate(zip(wheres, values, labels, strict=True)):
+        if fault := faults.get(row):
+            raise SpirulaError(f"{where} has {fault.found}; {fault.advice}.")
+        if label or not np.isnan(series).all():
+            yield Example(str(count), where, (without_padding(series, where),), label)
+            count += 1
+    return count
 
 
 def _find_roles(path: Path, columns: Columns) -> tuple[int | None, list[int]]:

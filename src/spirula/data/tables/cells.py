@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     EMPTY = auto()
     GAP = auto()  # a word for a missing value
     NUMBER = auto()
@@ -61,9 +61,15 @@ def kind_of(cell: str) -> Kind:
     return _kind_of_shape(cell[:200].translate(_ZEROS))
 
 
+def kinds_of(cells: Sequence[str]) -> list[Kind]:
+    """`kind_of` each cell, which is faster for many."""
+    shapes = "\n".join(cells).translate(_ZEROS).split("\n")
+    return list(map(_kind_of_shape, shapes) if len(shapes) == len(cells) else map(kind_of, cells))
+
+
 @lru_cache(4096)
 def _kind_of_shape(shape: str) -> Kind:
-    if not (shape := shape.strip()):
+    if not (shape := shape[:200].strip()):
         return Kind.EMPTY
     if _NUMBER.fullmatch(shape):
         return Kind.NUMBER

@@ -1,12 +1,14 @@
 """Decide a text table's layout, once, from its first lines and all of its columns."""
 
 import csv
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ import numpy as np
 from spirula.data.selection import loose
 from spirula.data.tables import cells as cell
 from spirula.data.tables import names
-from spirula.data.tables.cells import VALUES, Kind, kind_of
+from spirula.data.tables.cells import VALUES, Kind, kind_of, kinds_of
 from spirula.data.tables.table import Columns
 
 _SEPARATORS = "\t;|, "  # a table of one column counts as separated by tabs
@@ -106,7 +108,7 @@ def _likely_separators(lines: Sequence[str]) -> list[str]:
 
 def _share_of_values(line: str, separator: str) -> float:
     cells = next(split_cells([line], separator))
-    kinds = list(map(kind_of, cells))
+    kinds = kinds_of(cells)
     text = "".join(x for x, kind in zip(cells, kinds, strict=True) if kind is Kind.TEXT)
     has_values = any(kind in VALUES for kind in kinds)
     return 1 - len(text.replace(" ", "")) / len(line) if has_values else 0
@@ -141,11 +143,8 @@ def _lay_out(lines: Sequence[str], separator: str, labelled: bool) -> Layout | N
     kinds = (kinds + [Kind.EMPTY] * width)[:width]
     count = max(2, _SAMPLED_CELLS // width)
     sample = [row.cells for row in data[:: 1 + len(data) // count]]
-    numbers = {
-        place: [row[place] for row in sample if place < len(row)]
-        for place, kind in enumerate(kinds)
-        if kind is Kind.NUMBER
-    }
+    by_column = enumerate(zip(kinds, zip_longest(*sample, fillvalue=""), strict=False))
+    numbers = {place: column for place, (kind, column) in by_column if kind is Kind.NUMBER}
     is_named = headings and not labelled
     named = (
         [n + 1 for row in (headings[0], cells[:width]) for n, x in enumerate(row) if x]
@@ -154,15 +153,17 @@ def _lay_out(lines: Sequence[str], separator: str, labelled: bool) -> Layout | N
     )
     # Where spaces separate the cells, a short row does not show which of them it lacks.
     fewest = len(cells) - (not cells[-1].strip()) if labelled else width * (separator == " ")
-    mark = find_mark((text for column in numbers.values() for text in column), separator)
+    mark = find_mark(chain.from_iterable(numbers.values()), separator)
+    # Only a column with more than plain numbers can have a unit or thousands.
+    rest = {n: column for n, column in numbers.items() if not cell.plain_numbers(column, mark)}
     return Layout(
         separator,
-        Columns(headings, kinds, [_find_unit(numbers.get(place, [])) for place in range(width)]),
+        Columns(headings, kinds, [_find_unit(rest[n]) if n in rest else "" for n in range(width)]),
         start,
         fewest,
         max(named),
         mark if headings or width > 1 else ".",  # without a header, 1,5 may be two columns
-        frozenset(place for place, column in numbers.items() if _is_grouped(column)),
+        frozenset(place for place, column in rest.items() if _is_grouped(column)),
         has_comments,
         labelled,
     )
@@ -197,15 +198,16 @@ def _find_kinds(rows: Sequence[_Row]) -> list[Kind]:
     valued = [cells for cells in valued if not re.match(cell.SUMMARY, cells[0])] or valued
     width = max(map(len, valued), default=1)
     sample = valued[len(valued) // 2 :][-max(3, _SAMPLED_CELLS // width) :]
-    kinds = []
-    for place in range(width):
-        seen = [kind_of(cells[place]) for cells in sample if place < len(cells)]
-        value = max(VALUES, key=seen.count)
-        if seen.count(value) > seen.count(Kind.TEXT) / 3:
-            kinds.append(value)
-        else:
-            kinds.append(next((kind for kind in (Kind.TEXT, Kind.GAP) if kind in seen), Kind.EMPTY))
-    return kinds
+    seen = zip_longest([None] * width, *map(kinds_of, sample))
+    return list(map(_usual_kind, seen))
+
+
+@lru_cache(256)
+def _usual_kind(seen: tuple[Kind | None, ...]) -> Kind:
+    value = max(VALUES, key=seen.count)
+    if seen.count(value) > seen.count(Kind.TEXT) / 3:
+        return value
+    return next((kind for kind in (Kind.TEXT, Kind.GAP) if kind in seen), Kind.EMPTY)
 
 
 def _find_start(rows: Sequence[_Row], kinds: Sequence[Kind], labelled: bool) -> int | None:
@@ -237,13 +239,13 @@ def _count_settings(rows: Sequence[_Row], kinds: Sequence[Kind]) -> int:
 
 def _is_data(cells: Sequence[str], kinds: Sequence[Kind], labelled: bool) -> bool:
     values = gaps = words = 0
-    for text, kind in zip(cells, kinds, strict=False):
-        if kind in VALUES:
-            found = kind_of(text)
-            values += found is kind
+    for text, found, kind in zip(cells, kinds_of(cells), kinds, strict=False):
+        if found is kind:
+            values += kind in VALUES
+        elif kind in VALUES:
             # A dash may stand for no unit, and "error" may be a name.
             gaps += found is Kind.GAP and not re.match(r"(?i) *(-+ *$|err|over)", text)
-            words += found in (Kind.TEXT, Kind.TIME) and found is not kind
+            words += found in (Kind.TEXT, Kind.TIME)
     if kinds[0] in VALUES and kind_of(cells[0]) is Kind.TEXT:
         if not (labelled and values):
             return False
@@ -266,8 +268,8 @@ def _is_numbered_header(cells: list[str], later: list[list[str]], labelled: bool
         return False
     words = {
         place: text
-        for place, text in enumerate(plain)
-        if kind_of(text) is Kind.TEXT and not any(row[place : place + 1] == [text] for row in later)
+        for place, (text, kind) in enumerate(zip(plain, kinds_of(plain), strict=True))
+        if kind is Kind.TEXT and not any(row[place : place + 1] == [text] for row in later)
     }
     if not words and plain[0]:
         return False
@@ -286,6 +288,8 @@ def _is_numbered_header(cells: list[str], later: list[list[str]], labelled: bool
 
 def _steps(cells: Sequence[str]) -> np.ndarray:
     """The differences between a row's first numbers."""
+    if plain := cell.plain_numbers(cells[:40]):
+        return np.diff([number for number in plain if not math.isnan(number)])
     numbers = []
     for text in cells[:40]:
         if kind_of(text) is Kind.NUMBER:

@@ -14,7 +14,7 @@ from spirula.data.tables.layout import Layout
 
 MANY_COLUMNS = 128
 _NOT_DATA = f"^(?:{COMMENT}|{SUMMARY})"
-_SPACE, _TAB = b" \t"
+_SPACE, _TAB, _RETURN = b" \t\r"
 
 
 def read_regular(
@@ -92,21 +92,17 @@ def _read_wide(
 ) -> tuple[Block, list[Any]] | None:
     """Each column has a cost, so parse a long run of them as one, with a cell on each line."""
     start, stop, has_commas = numbers[0], numbers[-1] + 1, layout.mark == ","
-    if stop - start != len(numbers):
-        return None
     content, separator = _encode(text, layout.separator)
-    mark, runs, outer = separator.encode(), [], []
-    for line in content.removesuffix(b"\n").split(b"\n"):
-        *before, rest = line.removesuffix(b"\r").split(mark, start)
-        run, *after = rest.rsplit(mark, layout.width - stop)
-        if len(after) != layout.width - stop or run.count(mark) != len(numbers) - 1:
-            return None
-        runs.append(run)
-        outer.append(before + after)
+    mark = separator.encode()
+    parts = stop - start == len(numbers) and _cut_out(content, mark, start, layout.width - stop)
+    if not parts:
+        return None
+    runs, outer = parts
     leads = {cells[0].decode() for cells in outer} if start else set()
     if any(not lead.strip() or re.match(_NOT_DATA, lead) for lead in leads):
         return None
-    content = mark.join([*runs, b""])
+    # No cell may be infinite, so infinity marks the end of each row. Counting cells takes longer.
+    content = (mark + b"inf" + mark).join([*runs, b""])
     if has_commas and b"." in content:
         return None
     try:
@@ -121,11 +117,37 @@ def _read_wide(
         ).to_series()
     except pl.exceptions.PolarsError:
         return None
-    values = column.to_numpy(writable=True)
-    if len(values) != len(runs) * len(numbers) or np.isinf(values).any():
+    if len(column) != len(runs) * (len(numbers) + 1):
+        return None
+    values = column.to_numpy(writable=True).reshape(len(runs), -1)[:, :-1]
+    if np.isinf(values).any():
         return None
     places = [place - len(numbers) * (place >= stop) for place in texts]
-    return values.reshape(len(runs), -1), [[row[n].decode() for row in outer] for n in places]
+    return values, [[row[n].decode() for row in outer] for n in places]
+
+
+def _cut_out(
+    content: bytes, mark: bytes, before: int, after: int
+) -> tuple[list[memoryview], list[list[bytes]]] | None:
+    """Each line less its first `before` and last `after` cells, uncopied; and those cells."""
+    view, runs, outer, start = memoryview(content), [], [], 0
+    while start < len(content):
+        following = content.find(b"\n", start) + 1 or len(content) + 1
+        end, cells = following - 1 - (content[following - 2] == _RETURN), []
+        for _ in range(before):
+            if (cut := content.find(mark, start, end)) < 0:
+                return None
+            cells.append(content[start:cut])
+            start = cut + 1
+        for _ in range(after):
+            if (cut := content.rfind(mark, start, end)) < 0:
+                return None
+            cells.insert(before, content[cut + 1 : end])
+            end = cut
+        runs.append(view[start:end])
+        outer.append(cells)
+        start = following
+    return runs, outer
 
 
 def _encode(text: str, separator: str) -> tuple[bytes, str]:
