@@ -1,10 +1,12 @@
 """The whole RTF layer, forward plus backward in float32, beside its peers."""
 
 import math
+import random
 import statistics
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import tyro
@@ -26,32 +28,14 @@ from spirula.tasks.plain_fft import PlainFFT
 with warnings.catch_warnings(action="ignore"):
     from philtorch.lti import lfilter
 
-SHAPES = [  # batch, length, channels, state size, bidirectional
-    (1, 100, 1, 2, False),
-    (1, 1009, 7, 8, True),
-    (4, 257, 24, 16, False),
-    (64, 100, 32, 4, False),
-    (64, 101, 512, 16, True),
-    (32, 513, 100, 32, False),
-    (16, 1024, 128, 64, False),
-    (16, 1024, 128, 64, True),
-    (8, 1025, 16, 16, False),
-    (64, 2048, 3, 2, False),
-    (1, 2053, 512, 512, False),
-    (64, 4000, 4, 1024, False),
-    (8, 4096, 256, 64, False),
-    (2, 4097, 250, 2048, True),
-    (4, 10007, 40, 128, True),
-    (2, 16384, 128, 64, False),
-    (1, 16385, 64, 2048, False),
-    (2, 65537, 17, 256, False),
-    (1, 100000, 1, 2, False),
-    (1, 99991, 2, 64, True),
-    (1, 100000, 32, 4, False),
-]
+# The ends of each size's range. Sizes are drawn evenly in their logarithms.
+BATCH, LENGTH, CHANNELS, ORDER = (1, 64), (100, 100_000), (1, 512), (2, 2048)
+MOST_ELEMENTS, MOST_TAPS = 8_400_000, 3_200_000  # of an input, and of one direction's kernels
+WEIGHTS = "fresh", "trained", "slow"
+PEERS = "reference", "torch.fft", "philtorch"
 # philtorch keeps batch * length * channels * N states and spends N times that: beyond this it takes
 # minutes or runs out of memory, and it is already far behind.
-PHILTORCH_WORK = 1e9
+PHILTORCH_WORK = 2e8
 
 
 class Philtorch(nn.Module):
@@ -80,34 +64,80 @@ def awake(layer: nn.Module) -> nn.Module:
     return layer
 
 
-def compare_shapes(reference: Callable[..., nn.Module]) -> None:
-    peers = ["reference", "torch.fft", "philtorch"]
-    print_row(["batch, length, channels", "N", "ways", "Spirula, ms", *peers], header=True)
-    ratios = []
-    for batch, length, channels, order, both in SHAPES:
-        sizes = channels, order, length
-        layers = {
-            "ours": awake(RTF(*sizes, bidirectional=both)),
-            "reference": awake(reference(*sizes, bidirectional=both)),
-            "torch.fft": awake(PlainFFT(*sizes, bidirectional=both)),
-        }
-        if batch * length * channels * order**2 * (1 + both) <= PHILTORCH_WORK:
-            layers |= {form: Philtorch(channels, order, both, form) for form in ("df2", "tdf2")}
-        x = torch.randn(batch, length, channels)
-        times = side_by_side({name: training_step(layer, x) for name, layer in layers.items()})
-        times["philtorch"] = min(times.get("df2", math.inf), times.get("tdf2", math.inf))
-        ratio = [times[peer] / times["ours"] for peer in peers]
-        ratios.append((x.numel(), ratio))
-        cells = [f"{value:.1f}x" if math.isfinite(value) else "-" for value in ratio]
-        shape = f"{batch}, {length}, {channels}"
-        print_row([shape, order, 1 + both, f"{times['ours'] * 1e3:.2f}", *cells])
+class Case(NamedTuple):
+    batch: int
+    length: int
+    channels: int
+    order: int
+    bidirectional: bool
+    weights: str
+
+
+SMALLEST = [Case(1, 100, 1, 2, False, "fresh"), Case(1, 100, 2, 99, True, "trained")]
+
+
+def draw_cases(seed: int, count: int) -> list[Case]:
+    """A third of them are bidirectional, and the kinds of weights take turns."""
+    generator, cases = random.Random(seed), []
+    while len(cases) < count:
+        batch, length, channels, order = (
+            round(math.exp(generator.uniform(*map(math.log, ends))))
+            for ends in (BATCH, LENGTH, CHANNELS, ORDER)
+        )
+        taps = length * channels
+        if order < length and taps <= MOST_TAPS and batch * taps <= MOST_ELEMENTS:
+            both, weights = generator.random() < 1 / 3, WEIGHTS[len(cases) % len(WEIGHTS)]
+            cases.append(Case(batch, length, channels, order, both, weights))
+    return sorted(cases, key=lambda case: math.prod(case[:3]))
+
+
+def make_layer(case: Case) -> RTF:
+    """Only Spirula's time depends on its weights, so the peers keep small ones."""
+    layer = awake(RTF(case.channels, case.order, case.length, bidirectional=case.bidirectional))
+    if case.weights == "trained":  # sharp poles that spend most of the budget
+        layer.denominator.data.normal_().mul_(2 / torch.arange(1, case.order + 1))
+        layer.budget.data.normal_(0.5, 0.3)
+    if case.weights == "slow":  # spans of up to twice the length
+        layer.start_with_long_memory()
+    return layer
+
+
+def time_case(case: Case, reference: Callable[..., nn.Module]) -> list[float]:
+    """Prints the case's row, and returns Spirula's lead over each peer."""
+    batch, length, channels, order, both, weights = case
+    sizes = channels, order, length
+    layers = {
+        "ours": make_layer(case),
+        "reference": awake(reference(*sizes, bidirectional=both)),
+        "torch.fft": awake(PlainFFT(*sizes, bidirectional=both)),
+    }
+    if batch * length * channels * order**2 * (1 + both) <= PHILTORCH_WORK:
+        layers |= {form: Philtorch(channels, order, both, form) for form in ("df2", "tdf2")}
+    x = torch.randn(batch, length, channels)
+    steps = {name: training_step(layer, x) for name, layer in layers.items()}
+    times = side_by_side(steps, seconds=0.03)
+    times["philtorch"] = min(times.get("df2", math.inf), times.get("tdf2", math.inf))
+    leads = [times[peer] / times["ours"] for peer in PEERS]
+    cells = [f"{lead:.1f}x" if math.isfinite(lead) else "-" for lead in leads]
+    shape = f"{batch}, {length}, {channels}"
+    print_row([shape, order, 1 + both, weights, f"{times['ours'] * 1e3:.2f}", *cells])
+    return leads
+
+
+def compare_shapes(reference: Callable[..., nn.Module], seed: int, count: int) -> None:
+    print_row(
+        ["batch, length, channels", "N", "ways", "weights", "Spirula, ms", *PEERS], header=True
+    )
+    smallest = [time_case(case, reference) for case in SMALLEST]
+    leads = [(case, time_case(case, reference)) for case in draw_cases(seed, count)]
     print()
-    for index, least in enumerate((8, 4)):
-        mean = statistics.geometric_mean(ratio[index] for _, ratio in ratios)
-        print_target(f"Geometric mean over {peers[index]}", mean, least=least)
-    worst = min(min(ratio) for size, ratio in ratios if size >= 100_000)
-    print_target("Least lead over the fastest peer, from 100,000 elements", worst, least=2)
-    print_target("Least lead over the reference", min(ratio[0] for _, ratio in ratios), least=1)
+    for index, (mean, least) in enumerate(((8, 3), (4, 2))):
+        value = statistics.geometric_mean(lead[index] for _, lead in leads)
+        print_target(f"Geometric mean over {PEERS[index]}, of the drawn shapes", value, least=mean)
+        value = min(lead[index] for case, lead in leads if math.prod(case[:3]) >= 100_000)
+        print_target(f"Least lead over {PEERS[index]}, from 100,000 elements", value, least=least)
+    value = min(map(min, smallest + [lead for _, lead in leads]))
+    print_target("Least lead over any peer, on any shape", value, least=1)
 
 
 def compare_slow_pole() -> None:
@@ -136,16 +166,20 @@ def compare_memory_and_orders(reference: Callable[..., nn.Module]) -> None:
         print_target(f"{constraint}: N = 2048 over N = 16", times["2048"] / times["16"], most=limit)
 
 
-def main(reference: Path, shapes: bool = True) -> None:
+def main(reference: Path, seed: int = 1, shapes: int = 30, orders: bool = True) -> None:
     """Args:
     reference: a folder whose published_code.py loads the authors' code.
-    shapes: time the table of shapes, not only memory and state size.
+    seed: of the shapes and the weights.
+    shapes: how many to draw.
+    orders: also measure memory, and the cost of the state size.
     """
     print_machine()
+    torch.manual_seed(seed)
     if shapes:
-        compare_shapes(published(reference).rtf.RTF)
+        compare_shapes(published(reference).rtf.RTF, seed, shapes)
         compare_slow_pole()
-    compare_memory_and_orders(published(reference).rtf.RTF)
+    if orders:
+        compare_memory_and_orders(published(reference).rtf.RTF)
 
 
 if __name__ == "__main__":
