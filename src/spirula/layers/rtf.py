@@ -207,13 +207,14 @@ class RTF(Layer):
             ops.has_values(self.denominator) and not self.unstable_channels().any()
         )
 
+    def _stable_weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor, float, int]:
+        poles = self._spread(self.denominator), self._spread(self.budget)
+        return *poles, self.numerator, self.direct, self.ceiling, self.period
+
     def _filters(self) -> tuple[Tensor, Tensor]:
         """B, and A without its leading 1, whose impulse responses start with the folded kernel."""
         if self.constraint == "stable":
-            poles = self._spread(self.denominator), self._spread(self.budget)
-            return ops.stable_coefficients(
-                *poles, self.numerator, self.direct, self.ceiling, self.period
-            )
+            return ops.stable_coefficients(*self._stable_weights())
         a = ops.widen(self._spread(self._denominator()))
         b = ops.folded_numerator(a, self.numerator, self.direct, self.period, self._can_recur())
         return self._checked(b), a
@@ -266,7 +267,7 @@ class RTF(Layer):
         can_recur = not drops and self._can_recur(x, lengths, reset)
         sizes = x.shape, self.state_size, 1 + self.bidirectional, self.period
         if can_recur and ops.recurrence_is_faster(*sizes):
-            return ops.filter_from_rest(x, *self._filters(), lengths, reset)
+            return self._recur(x, lengths, reset)
 
         (batch, time, channels), steps = x.shape, None
         if self.constraint == "none" and time > self.period:
@@ -274,13 +275,19 @@ class RTF(Layer):
 
         def make_taps(dtype: torch.dtype) -> Tensor:
             taps = self._kernel(max(time, 1), dtype, steps)
-            return (F.dropout(taps, self.dropout) if drops else taps).unflatten(0, (-1, channels))
+            return F.dropout(taps, self.dropout) if drops else taps
 
         if (y := ops.convolve_unless_blurred(x, make_taps, lengths, reset)) is not None:
             return y
         if can_recur and x.dtype != torch.float64 and ops.has_values(x):
-            return ops.filter_from_rest(x, *self._filters(), lengths, reset)
-        return ops.convolve(x, make_taps(ops.wide_dtype(x.device)), lengths, reset)
+            return self._recur(x, lengths, reset)
+        taps = make_taps(ops.wide_dtype(x.device)).unflatten(0, (-1, channels))
+        return ops.convolve(x, taps, lengths, reset)
+
+    def _recur(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        if self.constraint == "stable":
+            return ops.stable_filter(x, *self._stable_weights(), lengths, reset)
+        return ops.filter_from_rest(x, *self._filters(), lengths, reset)
 
     def _state_shapes(self, batch_size: int) -> list[tuple[int, ...]]:
         """The filters' state. Without a constraint, also the latest inputs and their count."""

@@ -19,6 +19,7 @@ from spirula.ops.filters import (
     safe_in_float32,
     stable_coefficients,
     stable_denominator,
+    stable_filter,
 )
 from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm, process_count
 from spirula.ops.precision import cast, wide_dtype, widen, working, working_dtype
@@ -75,6 +76,7 @@ __all__ = [
     "simulate_equation",
     "stable_coefficients",
     "stable_denominator",
+    "stable_filter",
     "wide_dtype",
     "widen",
     "working",

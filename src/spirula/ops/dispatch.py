@@ -72,10 +72,10 @@ def choose(op: str, arguments: Sequence[Any], has_triton: bool = False) -> Route
         return Route.REFERENCE
     x, is_cpu = arguments[0], True
     for argument in arguments:
-        if isinstance(argument, Tensor):
-            if type(argument) not in _PLAIN:
-                return Route.REFERENCE
+        if type(argument) in _PLAIN:
             is_cpu = is_cpu and argument.is_cpu
+        elif argument is not None and isinstance(argument, Tensor):
+            return Route.REFERENCE
     if has_triton and _forced == "triton":
         if not (x.is_cuda or (x.is_cpu and _is_interpreted())):
             raise SpirulaError(f'The "triton" back end takes CUDA tensors, not ones on {x.device}.')
@@ -155,18 +155,20 @@ def make_autograd_op(
 
     The first `differentiable` arguments have gradients. `backward` takes the outputs' gradients
     and then the arguments. `outputs_like` tells the compiler the shapes. A kernel that `keeps`
-    returns its output and a memo, and `backward` takes both before the arguments. Without
-    `saves_output` it takes only the memo, and callers may change the output in place.
+    returns its output and memos, and `backward` takes them all before the arguments. Without
+    `saves_output` it takes only the memos, and callers may change the output in place.
     """
-    kept = keeps * (1 + saves_output)
+    arity = reference.__code__.co_argcount
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = (*output[-kept:], *inputs) if keeps else inputs
+        values = inputs
         if keeps:
-            ctx.mark_non_differentiable(output[1])
+            values = (*output[not saves_output :], *inputs)
+            ctx.mark_non_differentiable(*output[1:])
             ctx.set_materialize_grads(False)
-        ctx.others = [None if isinstance(value, Tensor) else value for value in values]
-        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
+        tensors = [value if isinstance(value, Tensor) else None for value in values]
+        ctx.others = [b if a is None else None for a, b in zip(tensors, values, strict=True)]
+        ctx.save_for_backward(*tensors)
 
     def recall(ctx: Any) -> list[Any]:
         return [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
@@ -188,7 +190,7 @@ def make_autograd_op(
                 return padded(ctx, [None] * differentiable)
             is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
             if torch.is_grad_enabled() or is_batched or is_transformed():
-                return padded(ctx, through_reference(values[kept:], gradients))
+                return padded(ctx, through_reference(values[-arity:], gradients))
             return padded(ctx, backward(*gradients, *values))
 
     def through_reference(arguments: list[Any], gradients: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -197,7 +199,7 @@ def make_autograd_op(
         return cast(Sequence[Tensor], pull(gradients if len(gradients) > 1 else gradients[0]))
 
     def gradients_like(*arguments: Any) -> Sequence[Tensor]:
-        inputs = arguments[len(arguments) - reference.__code__.co_argcount :]
+        inputs = arguments[-arity:]
         return tuple(x.new_empty(x.shape) for x in inputs[:differentiable])
 
     @functools.wraps(backward)

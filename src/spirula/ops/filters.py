@@ -12,6 +12,7 @@ from spirula.ops import blur
 from spirula.ops.cpu import coefficients, convolution, denominator, from_rest, poles, recurrence
 from spirula.ops.cpu import folded_kernel as folding
 from spirula.ops.cpu import folded_numerator as squaring
+from spirula.ops.cpu import stable_filter as whole
 from spirula.ops.cpu.runtime import expect
 from spirula.ops.dispatch import Route, dispatched, is_on_cpu, make_autograd_op, on_triton, tuned
 from spirula.ops.portable import convolution as by_fft
@@ -130,15 +131,18 @@ def folded_numerator(
     return reference.times_denominator(taps, a)
 
 
+def _coefficients_like(raw: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    a = raw.new_empty(raw.shape, dtype=torch.float64)
+    return a.new_empty((raw.shape[0], raw.shape[1] + 1)), a
+
+
 _stable_coefficients = make_autograd_op(
     "cpu",
     reference.stable_coefficients,
     coefficients.forward,
     coefficients.backward,
     differentiable=4,
-    outputs_like=lambda raw, *_: tuple(
-        raw.new_empty((raw.shape[0], raw.shape[1] + more), dtype=torch.float64) for more in (1, 0)
-    ),
+    outputs_like=_coefficients_like,
 )
 
 
@@ -200,18 +204,12 @@ def convolve(
     """
     if x.numel() == 0:
         return x * taps.sum().to(x.dtype)
-    _check_convolution(x, taps, lengths, reset)
-    return cast(_convolve(x, working(taps), lengths, reset), x.dtype)
-
-
-def _check_convolution(
-    x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
-) -> None:
     expect(
         taps=(taps, (min(taps.shape[0], 2) or 1, x.shape[2], x.shape[1])),
         lengths=(lengths, x.shape[:1]),
         reset=(reset, x.shape[:2]),
     )
+    return cast(_convolve(x, working(taps), lengths, reset), x.dtype)
 
 
 class _Blurred(Exception):
@@ -225,9 +223,13 @@ def _sharp_forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tenso
     return y
 
 
+def _convolve_rows(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+    return reference.convolve(x, taps.unflatten(0, (-1, x.shape[2])), lengths, reset)
+
+
 _convolve_sharp = make_autograd_op(
-    "sharp",
-    reference.convolve,
+    "cpu",
+    _convolve_rows,
     _sharp_forward,
     convolution.backward,
     differentiable=2,
@@ -239,15 +241,24 @@ def convolve_unless_blurred(
     x: Tensor, make_taps: Callable[[torch.dtype], Tensor], lengths: Tensor | None,
     reset: Tensor | None,
 ) -> Tensor | None:  # fmt: skip
-    """`convolve` with taps in float32, which cost less to make, or None if they will not do."""
+    """`convolve` with taps in float32, which cost less to make, or None if they will not do.
+
+    `make_taps` gives them as (directions * channels, time).
+    """
     if x.dtype == torch.float64 or torch.compiler.is_compiling():
         return None
     if not is_on_cpu(x, lengths, reset) or x.numel() == 0:
         return None
-    _check_convolution(x, taps := make_taps(torch.float32), lengths, reset)
+    if not is_on_cpu(taps := make_taps(torch.float32)):
+        return None
+    (batch, time, channels), is_both = x.shape, taps.shape[0] > x.shape[2]
+    expect(
+        taps=(taps, (channels * (1 + is_both), time)),
+        lengths=(lengths, (batch,)),
+        reset=(reset, (batch, time)),
+    )
     try:
-        op = _convolve_sharp if is_on_cpu(taps) else convolve
-        return cast(op(working(x), taps, lengths, reset), x.dtype)
+        return cast(_convolve_sharp(working(x), taps, lengths, reset), x.dtype)
     except _Blurred:
         return None
 
@@ -293,7 +304,7 @@ def _convolve_with_response(
     x: Tensor, b: Tensor, a: Tensor, lengths: Tensor | None, reset: Tensor | None
 ) -> Tensor:
     taps = impulse_response(b, a, x.shape[1], by=portable.recur)
-    return reference.convolve(x, taps.unflatten(0, (-1, x.shape[2])), lengths, reset)
+    return _convolve_rows(x, taps, lengths, reset)
 
 
 _filter_from_rest = tuned(
@@ -315,3 +326,35 @@ def filter_from_rest(
     if x.numel() == 0:
         return x * b.sum().to(x.dtype)
     return cast(_filter_from_rest(working(x), widen(b), widen(a), lengths, reset), x.dtype)
+
+
+def _stable_filter(
+    x: Tensor, raw: Tensor, logits: Tensor, numerator: Tensor, direct: Tensor, ceiling: float,
+    period: int, lengths: Tensor | None, reset: Tensor | None,
+) -> Tensor:  # fmt: skip
+    a = reference.stable_denominator(raw, logits, ceiling)
+    b = reference.folded_numerator(a, numerator, direct, period)
+    return _convolve_with_response(x, b, a, lengths, reset)
+
+
+_stable_filter_tuned = tuned(
+    _stable_filter,
+    whole.forward,
+    whole.backward,
+    differentiable=5,
+    outputs_like=lambda x, raw, *_: (_like_x(x), *_coefficients_like(raw)),
+    keeps=True,
+    saves_output=False,
+)
+
+
+def stable_filter(
+    x: Tensor, raw: Tensor, logits: Tensor, numerator: Tensor, direct: Tensor, ceiling: float,
+    period: int, lengths: Tensor | None, reset: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """`filter_from_rest` by the `stable_coefficients` of weights that `can_square`."""
+    weights = working(raw), working(logits), working(numerator), working(direct)
+    if x.numel() == 0:
+        return filter_from_rest(x, *stable_coefficients(*weights, ceiling, period))
+    y = _stable_filter_tuned(working(x), *weights, ceiling, period, lengths, reset)
+    return cast(y, x.dtype)

@@ -1,5 +1,6 @@
 """From the raw weights of stable filters to their (b, a), in one call each way."""
 
+import torch
 from torch import Tensor
 
 from spirula.ops.cpu import denominator, folded_numerator
@@ -17,5 +18,14 @@ def backward(
     ceiling: float, period: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     a = denominator.forward(raw, logits, ceiling)
-    through_b, dnumerator, ddirect = folded_numerator.backward(db, a, numerator, direct, period)
-    return *denominator.backward(through_b.add_(da), raw, logits, ceiling), dnumerator, ddirect
+    da = da.clone(memory_format=torch.contiguous_format)
+    return pull_back(db, da, a, raw, logits, numerator, direct, ceiling, period)
+
+
+def pull_back(
+    db: Tensor, da: Tensor, a: Tensor, raw: Tensor, logits: Tensor, numerator: Tensor,
+    direct: Tensor, ceiling: float, period: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """`backward` for a caller that has kept a. It overwrites `da`, which must be contiguous."""
+    others = folded_numerator.add_gradients(db, da, a, numerator, direct, period)
+    return *denominator.backward(da, raw, logits, ceiling), *others

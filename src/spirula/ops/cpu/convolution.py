@@ -6,6 +6,7 @@ in the kernel's imaginary part. A tile of channels is transposed into `lines`, o
 and each line is transformed, multiplied and transformed back while it is in cache.
 """
 
+import ctypes
 import math
 from collections.abc import Iterator
 
@@ -321,7 +322,7 @@ def _schedule(
         groups = [(int(group[:, 1].max()), group) for group in alike]
     for longest, group in groups:
         shape = choose_shape(longest, min(channels, tile), x.dtype)
-        plans = [make_plan(*shape, x.dtype, math.pi / 2, is_real) for is_real in (True, False)]
+        plans = [make_plan(*shape, x.dtype, math.pi / 2, real) for real in (True, False)]
         count = threads.threads_for(_CYCLES_PER_ELEMENT * (len(group) + 1) * longest * channels)
         tiles = -(-channels // tile)
         if channels % (count * tile) and tiles < 4 * count and len(group) >= 4 * count:
@@ -344,7 +345,7 @@ def _run(
     lines = max(columns, lanes if widest > lanes // 4 else lanes // 4)
     kept = -(-min(lanes, widest) // columns) if len(group) > 1 else 1
     terms = _GAP + copies * (lines * (size + _GAP) + (1 + kept) * 2 * (columns * size + lanes))
-    sizes = len(taps), x.shape[2], x.shape[1], group.ctypes.data
+    sizes = taps.numel() // (x.shape[1] * x.shape[2]), x.shape[2], x.shape[1], group.ctypes.data
     shared = *map(runtime.dense, (*signals, taps)), *sizes, *(plan.table for plan in plans)
     workspace.run(code, shared, jobs, terms * x.itemsize)
 
@@ -354,10 +355,10 @@ def checked_forward(
 ) -> tuple[Tensor, bool]:
     """The outputs, and whether any may be blurred or is not finite."""
     y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
-    is_blurred = runtime.output((), x.dtype, zeroed=True)
+    is_blurred = ctypes.c_int64(0)
     for group, plans, jobs in _schedule(x, lengths, reset):
-        _run([x, y], taps, group, plans, [(is_blurred.data_ptr(), *job) for job in jobs])
-    return y, bool(is_blurred)
+        _run([x, y], taps, group, plans, [(ctypes.addressof(is_blurred), *job) for job in jobs])
+    return y, bool(is_blurred.value)
 
 
 def forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:

@@ -39,6 +39,7 @@ from spirula.ops.cpu.complex import Complex, Spectrum
 from spirula.ops.cpu.fft import Transform
 from spirula.ops.cpu.fft_plan import as_table, choose_shape, make_plan
 from spirula.ops.cpu.lanes import WIDE
+from spirula.ops.precision import cast
 from spirula.ops.reference.filters import POLE_ON_BIN
 
 _CYCLES_PER_TAP = 6
@@ -133,7 +134,7 @@ class _Job:
 @kernel
 def _fold(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
     """A pole on a bin makes the taps NaN."""
-    job = _Job(a_type, b_type, dtype)
+    h0, job = pointer(type_of(b_type)), _Job(a_type, b_type, dtype)
     (a, b), circle = job.buffers[2:4], job.circle
     for channel in loop(job.start, job.stop):
         energy, least = job.analyse(channel), variable(constant(math.inf, FLOAT64.vector()))
@@ -147,16 +148,20 @@ def _fold(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
         with when((least.get() < energy * POLE_ON_BIN**2).any()):
             circle.memory[0] = math.nan
         job.long.gather(circle, 0, circle)
-        job.long.synthesise(circle, job.taps + channel * job.length, job.length)
+        taps = job.taps + channel * job.length
+        job.long.synthesise(circle, taps, job.length)
+        taps[0] = taps[0] + h0[channel].to(taps.element)
 
 
 @kernel
 def _fold_backward(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
     """Each channel writes a row of `da`, also where they share a denominator."""
-    da, db, job = pointer(type_of(a_type)), pointer(type_of(b_type)), _Job(a_type, b_type, dtype)
+    da, db, dh0 = (pointer(type_of(t)) for t in (a_type, b_type, b_type))
+    job = _Job(a_type, b_type, dtype)
     (a, b, a_total, b_total), circle = job.buffers[2:], job.circle
     for channel in loop(job.start, job.stop):
         job.analyse(channel)
+        dh0[channel] = job.taps[channel * job.length].to(dh0.element)
         job.long.analyse(job.taps + channel * job.length, job.length, circle)
         job.long.evaluate(circle, 0, circle)
         for total in (a_total, b_total):
@@ -233,24 +238,26 @@ def _circle(
     return _Circle(as_table(np.array(table), torch.int64), space, constants)
 
 
-def _launch(a: Tensor, b: Tensor, taps: Tensor, period: int, *gradients: Tensor) -> None:
+def _launch(a: Tensor, b: Tensor, taps: Tensor, period: int, *others: Tensor) -> None:
+    """`others` is h0, or else the three gradients."""
     (channels, order), length = b.shape, taps.shape[1]
     circle = _circle(period, taps.dtype, *_sizes(period, order, length, taps.dtype))
-    code = (_fold_backward if gradients else _fold)(a.dtype, b.dtype, taps.dtype)
-    tensors = *gradients, *map(runtime.dense, (a, b, taps))
+    code = (_fold_backward if len(others) > 1 else _fold)(a.dtype, b.dtype, taps.dtype)
+    tensors = *others, *map(runtime.dense, (a, b, taps))
     jobs = threads.split(channels, threads.threads_for(_CYCLES_PER_TAP * channels * period))
-    shared = *tensors, order, channels // len(a), length, circle.table
+    shared = *tensors, order, channels // a.shape[0], length, circle.table
     workspace.run(code, shared, jobs, circle.space)
 
 
 def forward(
     a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
 ) -> Tensor:
-    count = math.gcd(len(a), len(b))
-    runtime.expect(denominators=(a, (count, b.shape[1])), direct=(h0, (len(b),)))
-    taps = runtime.output((len(b), length), dtype)
-    _launch(a, b, taps, period)
-    taps[:, 0] += h0
+    channels, order = b.shape
+    runtime.expect(
+        denominators=(a, (math.gcd(a.shape[0], channels), order)), direct=(h0, (channels,))
+    )
+    taps = runtime.output((channels, length), dtype)
+    _launch(a, b, taps, period, runtime.dense(cast(h0, b.dtype)))
     return taps
 
 
@@ -258,7 +265,8 @@ def backward(
     dtaps: Tensor, a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     da, db = runtime.output(b.shape, a.dtype), runtime.output(b.shape, b.dtype)
-    _launch(a, b, dtaps, period, da, db)
-    if len(a) < len(b):
-        da = da.unflatten(0, (len(a), -1)).sum(1)
-    return da, db, dtaps[:, 0].to(h0.dtype, copy=True)
+    dh0 = runtime.output(h0.shape, b.dtype)
+    _launch(a, b, dtaps, period, da, db, dh0)
+    if a.shape != b.shape:
+        da = da.unflatten(0, (a.shape[0], -1)).sum(1)
+    return da, db, cast(dh0, h0.dtype)

@@ -227,7 +227,14 @@ def backward(
     db: Tensor, a: Tensor, numerator: Tensor, direct: Tensor, period: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     da = runtime.output(a.shape, a.dtype, zeroed=True)
-    others = (runtime.output(x.shape, x.dtype) for x in (numerator, direct))
-    gradients = da, next(others), next(others)
-    _launch(a, numerator, direct, period, db, *gradients)
-    return gradients
+    return da, *add_gradients(db, da, a, numerator, direct, period)
+
+
+def add_gradients(
+    db: Tensor, da: Tensor, a: Tensor, numerator: Tensor, direct: Tensor, period: int
+) -> tuple[Tensor, Tensor]:
+    """Add to `da`, and return the gradients of `numerator` and `direct`."""
+    dnumerator = runtime.output(numerator.shape, numerator.dtype)
+    ddirect = runtime.output(direct.shape, direct.dtype)
+    _launch(a, numerator, direct, period, db, da, dnumerator, ddirect)
+    return dnumerator, ddirect

@@ -18,9 +18,10 @@ def run(
 
     Tensors stand for their addresses, and must be contiguous.
     """
-    numbers = [x if isinstance(x, int) else x.data_ptr() for x in shared]
+    numbers = [x if type(x) is int else x.data_ptr() for x in shared]  # type: ignore[union-attr]
     if size:
         pitch = -(-size // _PAGE) * _PAGE
-        memory = runtime.output((len(jobs), pitch), torch.uint8)
-        jobs = [(*job, memory.data_ptr() + index * pitch) for index, job in enumerate(jobs)]
+        memory = runtime.output((len(jobs) * pitch,), torch.uint8)
+        start = memory.data_ptr()
+        jobs = [(*job, start + index * pitch) for index, job in enumerate(jobs)]
     threads.launch(work, numbers, jobs)
