@@ -20,6 +20,7 @@ from spirula.ops.filters import (
     stable_coefficients,
     stable_denominator,
     stable_filter,
+    state_fits_float32,
 )
 from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm, process_count
 from spirula.ops.precision import cast, wide_dtype, widen, working, working_dtype
@@ -77,6 +78,7 @@ __all__ = [
     "stable_coefficients",
     "stable_denominator",
     "stable_filter",
+    "state_fits_float32",
     "wide_dtype",
     "widen",
     "working",

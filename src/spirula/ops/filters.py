@@ -22,6 +22,7 @@ from spirula.ops.reference import filters as reference
 
 MONTEL_BOUND = 1 - 1e-4  # far enough from 1 to survive rounding to float32
 
+_MOST_STATE_GAIN = 512  # on a constant input, errors reach five roundings times this gain
 _MOST_STEPPED_UP, _MOST_RECURRED = 4096, 1024  # the orders that a Triton program's registers hold
 
 
@@ -84,6 +85,25 @@ def safe_in_float32(b: Tensor, a: Tensor) -> Tensor:
     """
     b, a = b.detach(), a.detach()[:, a.shape[1] + 1 - b.shape[1] :]
     return poles.safe_in_float32(b.cpu(), a.cpu()).to(a.device)
+
+
+def state_fits_float32(b: Tensor, a: Tensor) -> bool:
+    """Whether a bank of filters obeys the law with a float32 state, in direct form II.
+
+    That form rounds w = x / A, which a tone or an offset can make far larger than the output. So
+    at each frequency, that rounding is weighed against the output, over the channels together.
+    The arguments are those of `safe_in_float32`.
+    """
+    if not safe_in_float32(b, a).all():
+        return False
+    b, a = b.detach().double(), F.pad(a.detach()[:, 1 - b.shape[1] :].double(), (1, 0), value=1.0)
+    top, bottom = (torch.fft.rfft(terms, max(4096, 16 * b.shape[1])).abs() for terms in (b, a))
+    gain = top / bottom
+    broadband = gain.square().mean(1, keepdim=True).sqrt()
+    rounding = b.abs().sum(1, keepdim=True) + a.abs().sum(1, keepdim=True) * gain.maximum(broadband)
+    # A tone is taken to come with 1% of noise. An offset may come with none.
+    gain[:, 1:] = gain[:, 1:].maximum(broadband / 100)
+    return bool(((rounding / bottom).norm(dim=0) <= _MOST_STATE_GAIN * gain.norm(dim=0)).all())
 
 
 _folded_kernel = tuned(
