@@ -1,7 +1,4 @@
-"""The kernels compiled for this processor, for AVX2 only, and for a generic one.
-
-Torch's own code is not limited, so its times are the same throughout.
-"""
+"""The kernels compiled for this processor, for AVX2 only, and for a generic one."""
 
 import json
 import os
@@ -9,14 +6,14 @@ import subprocess
 import sys
 
 import torch
-from common import print_machine, print_row, side_by_side, training_step
+from common import AVX2, print_machine, print_row, side_by_side, training_step
 
 from spirula import RTF, LanguageModel, Stream, TCBlock
 
 TARGETS = {
     "this processor": {},
-    "AVX2 only": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"},
-    "generic": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
+    "AVX2 only": AVX2,
+    "generic": {"ATEN_CPU_CAPABILITY": "default"},
 }
 
 

@@ -46,7 +46,7 @@ def test_imports_point_one_way(package):
 @pytest.mark.parametrize(
     ("program", "heavy"),
     [
-        ("import spirula.cli", {"torch", "numba"}),
+        ("import spirula.cli", {"torch", "llvmlite"}),
         ("import spirula.tasks.plain_fft", {"tyro"}),  # make gpu-check installs nothing
         ("from spirula import *", {"accelerate", "matplotlib", "soundfile", "spirula.data"}),
     ],

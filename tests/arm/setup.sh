@@ -42,7 +42,7 @@ if [ ! -e python ]; then
 #!/bin/sh
 here=$(cd "$(dirname "$0")" && pwd)
 export PYTHONHOME="$here/root/usr" PYTHONUSERBASE="$here/packages"
-export NUMBA_CACHE_DIR="$here/kernels" SPIRULA_CACHE_DIR="$here/kernels"
+export SPIRULA_CACHE_DIR="$here/kernels"
 exec "$here/qemu/usr/bin/qemu-aarch64-static" -cpu cortex-a76 -L "$here/root" -0 "$here/python" \
     "$here/root/usr/bin/python3" "$@"
 END

@@ -1,10 +1,7 @@
 import ctypes
-import errno
-import importlib.util
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +11,6 @@ from spirula import RTF, AttentionBlock, TCBlock
 from spirula.layers import ShortConv
 from spirula.models.block import Block
 from spirula.ops.codegen import call_address, integer, kernel
-from spirula.ops.cpu import jit
 from spirula.ops.cpu import threads as launcher
 
 
@@ -109,36 +105,3 @@ def test_every_tensor_can_still_be_resized_and_freed(make, time):
     for tensor in (x, y, dy, *gradients, *layer.parameters()):
         tensor.untyped_storage().resize_(0)
         assert tensor.untyped_storage().nbytes() == 0
-
-
-def _doubling_kernel(folder):
-    """A new kernel object each time, as in a new process."""
-    source = folder / "doubling.py"
-    if not source.exists():
-        source.write_text("def double(x):\n    return 2 * x\n")
-    spec = importlib.util.spec_from_file_location("doubling", source)
-    sys.modules["doubling"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return jit.kernel(module.double)
-
-
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-@pytest.mark.parametrize("kept", [0, 0.5])
-def test_a_cut_cache_file_only_compiles_again(tmp_path, suffix, kept):
-    first = _doubling_kernel(tmp_path)
-    assert first(2) == 4
-    (path,) = Path(first.stats.cache_path).glob(f"*.{suffix}")
-    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
-    for hits in (0, 1):
-        double = _doubling_kernel(tmp_path)
-        assert (double(3), len(double.stats.cache_hits)) == (6, hits)
-
-
-def test_a_full_disk_only_compiles_again(tmp_path, monkeypatch):
-    def fail(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr("numba.core.caching.IndexDataCacheFile._save_data", fail)
-        assert _doubling_kernel(tmp_path)(2) == 4
-    assert _doubling_kernel(tmp_path)(2.5) == 5

@@ -140,7 +140,7 @@ def test_the_example_needs_neither_torch_nor_spirula(tmp_path, monkeypatch):
     assert spirula("export model --out model.onnx --block 16") == 0
     example = Path(__file__).parents[2] / "examples" / "run_onnx.py"
     program = (
-        "import runpy, sys; sys.modules.update(torch=None, spirula=None, onnx=None, numba=None);"
+        "import runpy, sys; sys.modules.update(torch=None, spirula=None, onnx=None, llvmlite=None);"
         f"runpy.run_path({json.dumps(str(example))}, run_name='__main__')"
     )
     printed = subprocess.check_output(

@@ -25,7 +25,7 @@ _forced: Backend = "auto"
 
 
 class Route(Enum):
-    REFERENCE, NUMBA, TORCH, TRITON = range(4)
+    REFERENCE, CPU, TORCH, TRITON = range(4)
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def choose(op: str, arguments: Sequence[Any], has_triton: bool = False) -> Route
     if _forced == "torch":
         return Route.TORCH
     if is_cpu:
-        return Route.NUMBA
+        return Route.CPU
     return (
         Route.TRITON if has_triton and is_verified(op, x.device, x.dtype, x.shape) else Route.TORCH
     )
@@ -104,7 +104,7 @@ def on_triton(module: str, like: ModuleType) -> dict[str, Any]:
 
 def is_on_cpu(*arguments: Any) -> bool:
     """Whether an op would take its CPU kernels for these arguments."""
-    return choose("", arguments) is Route.NUMBA
+    return choose("", arguments) is Route.CPU
 
 
 def dispatched(
@@ -135,7 +135,7 @@ def tuned(
     kernels = make_autograd_op("cpu", reference, forward, backward, **traits)
 
     def op(*arguments: Any) -> Any:
-        return (kernels if choose("", arguments) is Route.NUMBA else reference)(*arguments)
+        return (kernels if choose("", arguments) is Route.CPU else reference)(*arguments)
 
     return cast(Function, op)
 

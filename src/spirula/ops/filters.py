@@ -32,7 +32,7 @@ def _kernels(
     """An op's kernels, in the files of one name under `cpu/` and `gpu/`."""
     triton = on_triton(cpu.__name__.split(".")[-1], cpu)
     return {
-        Route.NUMBA: make_autograd_op("cpu", plain, cpu.forward, cpu.backward, **traits),
+        Route.CPU: make_autograd_op("cpu", plain, cpu.forward, cpu.backward, **traits),
         Route.TRITON: make_autograd_op("triton", plain, **triton, **traits),
     }
 
@@ -202,7 +202,7 @@ _on_gpu = on_triton("convolution", convolution)
 _convolve = dispatched(
     reference.convolve,
     {
-        Route.NUMBA: lambda x, *rest: _on_cpu(working(x), *rest),
+        Route.CPU: lambda x, *rest: _on_cpu(working(x), *rest),
         Route.TORCH: _guarded("torch", blur.checked(by_fft.forward), by_fft.backward, by_fft),
         Route.TRITON: _guarded(
             "triton", blur.checked(_on_gpu["forward"]), _on_gpu["backward"], by_fft

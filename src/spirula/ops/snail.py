@@ -47,7 +47,7 @@ _attend_on_cpu = make_autograd_op(
 _attend = {
     sees_all: dispatched(
         reference.attend,
-        {Route.NUMBA: _attend_on_cpu, Route.TORCH: partial(portable.attend, sees_all=sees_all)},
+        {Route.CPU: _attend_on_cpu, Route.TORCH: partial(portable.attend, sees_all=sees_all)},
     )
     for sees_all in (False, True)
 }

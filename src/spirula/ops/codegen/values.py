@@ -157,10 +157,6 @@ class Value:
             return self
         return record("lane", self.type.vector(1), self, as_value(index, INT64))
 
-    def with_lane(self, index: Index, x: Operand) -> "Value":
-        operands = as_value(x, self.type.vector(1)), as_value(index, INT64)
-        return record("with_lane", self.type, self, *operands)
-
     def sum(self) -> "Value":
         """The sum of the lanes, in any order."""
         return self._reduce("sum")

@@ -18,7 +18,6 @@ from spirula.ops.codegen import (
 )
 from spirula.ops.cpu import runtime, workspace
 from spirula.ops.cpu.lanes import Lanes, add_sliding, feed_back, feed_forward
-from spirula.ops.cpu.runtime import Array
 from spirula.ops.cpu.segments import find_segments
 from spirula.ops.cpu.tiles import SPAN, Layout, Tile, copy, keep_history, plan
 
@@ -176,18 +175,3 @@ def backward(
     workspace.run(_recur_backward(layout), shared, sums.jobs, terms * layout.lanes * 8)
     db, da = sums.totals()
     return dx, db, da, dstate
-
-
-def pack_filters(b: Tensor, a: Tensor, room: int) -> Array:
-    """(tiles, 2, room, lanes): B and A by powers of 1/z, then zeros."""
-    import numpy as np
-
-    from spirula.ops.cpu.simd import WIDE
-
-    channels, order = a.shape
-    tiles = -(-channels // WIDE)
-    both = np.zeros((tiles * WIDE, 2, order + 1))
-    both[:channels, 0], both[:channels, 1, 1:] = runtime.array(b), runtime.array(a)
-    filters = runtime.aligned((tiles, 2, room, WIDE), np.float64, zeroed=True)
-    filters[:, :, : order + 1] = both.reshape(tiles, WIDE, 2, -1).transpose(0, 2, 3, 1)
-    return filters

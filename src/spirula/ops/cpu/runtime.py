@@ -1,15 +1,11 @@
-"""Threads and memory for the kernels."""
+"""Memory, and checks of shapes, for the kernels."""
 
 import ctypes
-import itertools
 import math
 import mmap
-import os
 import sys
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -20,84 +16,15 @@ from spirula.errors import SpirulaError
 from spirula.ops.codegen import Type, integer, kernel, loop, pointer, tiles, type_of, variable
 
 Array: TypeAlias = NDArray[Any]
-Job = TypeVar("Job")
 
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _CACHE_LINE = 64
 _HUGE_PAGE = 1 << 21
-_CYCLES_PER_THREAD = 500_000  # less work than this does not pay for waking a thread
-_MOST_KEPT = 1 << 25  # bytes of scratch for each thread
 _TYPES = {
     **{torch.float32: "f4", torch.float64: "f8", torch.bool: "b1"},
     **{torch.int16: "i2", torch.int32: "i4", torch.int64: "i8"},
 }
 
 _linked = ctypes.CDLL(torch._C.__file__)  # torch, and every library that it links to
-_kept: dict[int, Array] = {}  # not threading.local, which OpenMP's threads lose after each call
-
-# Torch's OpenMP threads spin between its ops, so a pool of our own would fight them for cores.
-_openmp = getattr(_linked, "GOMP_parallel", None)
-
-
-def _forget_openmp() -> None:
-    global _openmp
-    _openmp = None  # its threads do not exist in a forked child
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_openmp)
-
-
-def threads_for(cycles: float) -> int:
-    """How many of torch's threads a job of about this many processor cycles should use."""
-    return max(1, min(torch.get_num_threads(), int(cycles / _CYCLES_PER_THREAD)))
-
-
-def split(total: int, pieces: int, multiple: int = 1) -> list[tuple[int, int]]:
-    """Cut range(total) into at most `pieces` even, non-empty ranges, at multiples of `multiple`."""
-    if pieces == 1:
-        return [(0, total)]
-    units = -(-total // multiple)
-    cuts = [min(total, units * piece // pieces * multiple) for piece in range(pieces + 1)]
-    return [(start, stop) for start, stop in itertools.pairwise(cuts) if stop > start]
-
-
-def split_rows(x: Tensor) -> list[tuple[int, int]]:
-    """The jobs for a light pass over the `rows` of x."""
-    return split(x.numel() // x.shape[-1], threads_for(x.numel()))
-
-
-def run(work: Callable[[Job], None], jobs: Sequence[Job]) -> None:
-    """Do the jobs at the same time. `work` spends its time in kernels, which release the GIL."""
-    if len(jobs) == 1:
-        work(jobs[0])
-    elif _openmp is None:
-        with ThreadPoolExecutor(max(1, len(jobs))) as pool:
-            list(pool.map(work, jobs))
-    else:
-        _run_on_openmp(_openmp, work, jobs)
-
-
-def _run_on_openmp(
-    parallel: Callable[..., object], work: Callable[[Job], None], jobs: Sequence[Job]
-) -> None:
-    waiting, finished = iter(jobs), []
-    errors: list[BaseException] = []
-
-    def drain(_: object) -> None:
-        try:
-            for job in waiting:
-                work(job)
-                finished.append(job)
-        except BaseException as error:  # it cannot cross the C frames
-            errors.append(error)
-
-    # Always torch's own team size: OpenMP would end and restart threads to change it.
-    parallel(_Task(drain), None, torch.get_num_threads(), 0)
-    if errors:
-        raise errors[0]
-    if len(finished) < len(jobs):
-        raise KeyboardInterrupt
 
 
 def aligned(shape: tuple[int, ...], dtype: DTypeLike, zeroed: bool = False) -> Array:
@@ -110,25 +37,6 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike, zeroed: bool = False) -> A
     if zeroed:
         result.fill(0)  # np.zeros maps pages that fault twice, to be read and then written
     return result
-
-
-def scratch(dtype: DTypeLike, *shapes: tuple[int, ...]) -> list[Array]:
-    """Arrays of whole vectors for this thread to work in, until its next call.
-
-    Fresh pages cost as much as the work done in them, so each thread keeps a bounded block.
-    """
-    sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape in shapes]
-    memory = _kept.get(thread := threading.get_ident())
-    if memory is None or len(memory) < sum(sizes):
-        memory = aligned((sum(sizes),), np.uint8)
-        if len(memory) <= _MOST_KEPT:
-            if len(_kept) > 2 * torch.get_num_threads():
-                _kept.clear()  # most of their threads have ended
-            _kept[thread] = memory
-    offsets = itertools.accumulate(sizes, initial=0)
-    return [
-        np.ndarray(shape, dtype, memory, at) for shape, at in zip(shapes, offsets, strict=False)
-    ]
 
 
 def output(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
@@ -202,11 +110,6 @@ def array(tensor: Tensor) -> Array:
     if tensor.numel() == 0:
         return np.empty(tensor.shape, _TYPES[tensor.dtype])
     return np.asarray(_Memory(dense(tensor)))
-
-
-def rows(tensor: Tensor) -> Array:
-    """`array`, as (everything else, channels)."""
-    return array(tensor).reshape(-1, tensor.shape[-1])
 
 
 def real_steps(lengths: Tensor | None, batch: int, time: int) -> tuple[Tensor, int]:
