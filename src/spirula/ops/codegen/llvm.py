@@ -196,8 +196,6 @@ class Printer:
                 return f"shufflevector {', '.join(given)}, <{type.lanes} x i32> {picks}"
             case "lane":
                 return f"extractelement {', '.join(given)}"
-            case "with_lane":
-                return f"insertelement {', '.join(given)}"
             case "sum" if is_float:
                 function = f"llvm.vector.reduce.fadd.{_suffix(source)}"
                 return self._call(result, function, [f"{result} -0.0", *given], "reassoc")

@@ -37,7 +37,7 @@ _SKEW = 16  # it keeps a column's elements out of each other's cache sets
 
 
 class _Layer(NamedTuple):
-    index: Value
+    number: Value
     width: Value  # of its input
     dilation: Value
     offset: Value  # of its weights
@@ -95,7 +95,7 @@ def _forward(dtype: Type) -> None:
                 copy(job.x.at(first), y, count, job.channels)
             with when(stage > 0):
                 layer = job.layer(stage - 1, first)
-                bias = Matrix(job.biases + layer.index * 2 * filters, 0)
+                bias = Matrix(job.biases + layer.number * 2 * filters, 0)
                 for row in loop(count):
                     is_real = job.seen[first + row] >= layer.dilation
                     past = _masked(is_real, layer.z, row - layer.dilation, row)
@@ -152,7 +152,7 @@ def _backward(dtype: Type) -> None:
                     opening = layer.gates.load(*place)
                     dz.store(*place, gradient * (opening - output * (output / opening)))
                     dz.at(0, filters).store(*place, gradient * (output - output * opening))
-                add_rows(dtype)(*dz[:2], dbiases + layer.index * 2 * filters, count, 2 * filters)
+                add_rows(dtype)(*dz[:2], dbiases + layer.number * 2 * filters, count, 2 * filters)
             with when(stage.equals(job.layers)):
                 copy(running, job.x.at(first), count, job.channels)
 

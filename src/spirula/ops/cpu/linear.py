@@ -100,14 +100,15 @@ def multiply(
 
 @kernel
 def product(dtype: Type) -> None:
-    a, b = (Matrix(pointer(dtype, name), integer(), integer()) for name in "ab")
+    a = Matrix(pointer(dtype, "a"), integer(), integer())
+    b = Matrix(pointer(dtype, "b"), integer(), across := integer())
     c, start = (Matrix(pointer(dtype, name), integer()) for name in ("c", "start"))
     rows, depth, columns = integer("rows"), integer("depth"), integer("columns")
     lanes = dtype.vector().lanes
     width = _VECTORS * lanes
     panel, zeros = local(dtype, _DEPTH * width), local(dtype, width)
-    for column in range(0, width, lanes):
-        zeros.store(column, constant(0, dtype.vector()))
+    for at in range(0, width, lanes):
+        zeros.store(at, constant(0, dtype.vector()))
     has_start = ~start.data.address.to(INT64).equals(0)
 
     for row in loop(0, rows, _BAND):
@@ -120,7 +121,7 @@ def product(dtype: Type) -> None:
                     b.at(k, column),
                     c.at(row, column),
                 )
-                in_place = b.across.equals(1) & (count % lanes).equals(0) & (rows <= _FEW_ROWS)
+                in_place = across.equals(1) & (count % lanes).equals(0) & (rows <= _FEW_ROWS)
                 with when(~in_place):
                     pack(dtype)(*part, panel, sizes[1], count)
                 right = _either(in_place, part, Matrix(panel, vectors * lanes))
@@ -139,19 +140,20 @@ def _either(condition: Value, a: Matrix, b: Matrix) -> Matrix:
 @kernel
 def pack(dtype: Type) -> None:
     """Copy a part of b into rows of whole vectors."""
-    b, panel = Matrix(pointer(dtype, "b"), integer(), integer()), pointer(dtype, "panel")
+    b = Matrix(pointer(dtype, "b"), integer(), across := integer())
+    panel = pointer(dtype, "panel")
     depth, columns, lanes = integer("depth"), integer("columns"), dtype.vector().lanes
     width = (columns + lanes - 1) // lanes * lanes
-    with when(b.across.equals(1) | columns.equals(1)):
+    with when(across.equals(1) | columns.equals(1)):
         for k in loop(depth):
             for column, count in tiles(columns, lanes):
                 panel.store(k * width + column, b.data.load(k * b.down + column, count=count))
     with otherwise():
         for column in loop(0, columns, lanes):
             lines = [b.at(0, minimum(column + i, columns - 1)).data for i in range(lanes)]
-            for k, count in tiles(depth, lanes):
-                for i, line in enumerate(transpose([x.load(k, count=count) for x in lines])):
-                    panel.store((k + i) * width + column, line)
+            for top, count in tiles(depth, lanes):
+                for i, line in enumerate(transpose([x.load(top, count=count) for x in lines])):
+                    panel.store((top + i) * width + column, line)
 
 
 @kernel

@@ -41,16 +41,13 @@ def _convolve_backward(dtype: Type) -> None:
     width, lags, rows, seen = integer("width"), integer("lags"), integer("rows"), pointer(INT64)
     x, taps, dy, dx, sums = (Matrix(pointer(dtype), width) for _ in range(5))
     for row in loop(integer("start"), integer("stop")):
-        reach = variable(0)
-        for lag in loop(minimum(lags, rows - row)):
-            with when(reach.get().equals(lag) & (seen[row + lag] >= lag)):
-                reach += 1
         for column, count in tiles(width, dtype.vector().lanes):
             value, total = x.load(row, column, count), variable(constant(0, dtype.vector()))
-            for lag in loop(reach.get()):
-                later = dy.load(row + lag, column, count)
-                total += later * taps.load(lag, column, count)
-                sums.store(lag, column, count, sums.load(lag, column, count) + later * value)
+            for lag in loop(minimum(lags, rows - row)):
+                with when(seen[row + lag] >= lag):
+                    later = dy.load(row + lag, column, count)
+                    total += later * taps.load(lag, column, count)
+                    sums.store(lag, column, count, sums.load(lag, column, count) + later * value)
             dx.store(row, column, count, total.get())
             own = dy.load(row, column, count)
             sums.store(lags, column, count, sums.load(lags, column, count) + own)

@@ -28,8 +28,10 @@ _CYCLES_PER_THREAD = 40_000  # less work than this does not pay for waking a thr
 def _find_openmp() -> list[int] | None:
     """Where the calls are that start and end a parallel region, in GNU's or LLVM's library."""
     linked = ctypes.CDLL(torch._C.__file__)
-    calls = [getattr(linked, f"GOMP_parallel_{name}", None) for name in ("start", "end")]
-    return [ctypes.cast(call, ctypes.c_void_p).value or 0 for call in calls] if all(calls) else None
+    if not hasattr(linked, "GOMP_parallel_start"):
+        return None
+    calls = linked.GOMP_parallel_start, linked.GOMP_parallel_end
+    return [ctypes.cast(call, ctypes.c_void_p).value or 0 for call in calls]
 
 
 # Torch's OpenMP threads spin between its ops, so a pool of our own would fight them for cores.

@@ -1,7 +1,6 @@
 """Convolutions of a few taps, and causal attention."""
 
 from collections.abc import Callable
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +22,7 @@ def append_gated(x: Tensor, pre: Tensor) -> Tensor:
 def delayed(x: Tensor, steps: int, age: Tensor | None) -> Tensor:
     """x (batch, time, channels), later by `steps`. `age` counts the steps since each row's rest."""
     if has_torch_function_unary(x):  # so that a tracer sees one call
-        return cast(Tensor, handle_torch_function(delayed, (x,), x, steps, age))
+        return handle_torch_function(delayed, (x,), x, steps, age)
     late = x.roll(steps, 1)
     age = torch.arange(x.shape[1], device=x.device) if age is None else age
     return late.masked_fill((age < steps)[..., None], 0)

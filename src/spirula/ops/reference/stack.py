@@ -93,7 +93,8 @@ def _filter(
     lengths: Tensor | None,
     past: Tensor | None,
 ) -> Tensor:
-    b, a = filters.stable_coefficients(*weights, form.ceiling, form.period)
+    raw, budget, numerator, direct = weights
+    b, a = filters.stable_coefficients(raw, budget, numerator, direct, form.ceiling, form.period)
     (channels, order), time = a.shape, x.shape[1]
 
     def from_rest(x: Tensor, b: Tensor) -> Tensor:

@@ -168,12 +168,12 @@ def filter_span_backward(bank: Bank) -> None:
                     totals = [[variable(run.zero), variable(run.zero)] for _ in lags]
                     for t in loop(count):
                         factors, earlier = [source(first + t) for source in sources], g + t
-                        for k, pair in zip(lags, totals, strict=True):
+                        for own, pair in zip(lags, totals, strict=True):
                             for total, factor in zip(pair, factors, strict=True):
-                                total += earlier[-k] * factor
-                    for k, pair in zip(lags, totals, strict=True):
+                                total += earlier[-own] * factor
+                    for own, pair in zip(lags, totals, strict=True):
                         for side, total in enumerate(pair):
-                            sums[2 * k + side] += total.get()
+                            sums[2 * own + side] += total.get()
                 run.advance(g, count)
             with when(~past.address.to(INT64).equals(0)):
                 for back in loop(1, order + 1):

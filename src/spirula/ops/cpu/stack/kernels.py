@@ -131,7 +131,7 @@ class _Job(Call):
             step_span(self.shape.step)(self.step_weights(block), planes, self.pitch, rest, 1, rest)
         return planes, rest
 
-    def copy(self, source: Matrix, target: Matrix, size: Value) -> None:
+    def copy(self, source: Matrix, target: Matrix, size: Index) -> None:
         for row in loop(size):
             for column, count in tiles(self.layout.width, self.layout.lanes):
                 value = source.at(row).data.load(column, self.layout.lanes, count)

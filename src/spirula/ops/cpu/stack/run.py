@@ -228,4 +228,4 @@ class Run:
         for start, stop in plan.pieces:
             add(copies + start * item, plan.sizes.groups, plan.sizes.copy, to, stop - start)
             to += (stop - start) * item
-        return [dx, *torch._C._nn.unflatten_dense_tensors(flat, weights)]
+        return [dx, *torch._C._nn.unflatten_dense_tensors(flat, [*weights])]
