@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import assert_near
 
-from spirula import Agent, Classifier, FewShotModel, LanguageModel, Policy, load
+from spirula import Agent, Classifier, FewShotModel, LanguageModel, Policy, SignalModel, load
 
 FOLDERS = sorted((Path(__file__).parent / "released").glob("*/*/"))
 
@@ -37,6 +37,8 @@ def outputs(model):
             actions += agent.act(step % 3).tolist()
             agent.observe(reward, step == 4)
         return torch.tensor(actions)
+    if isinstance(model, SignalModel):  # 0.2.0's moved at first, until they had settled in silence
+        return model(torch.cat([torch.zeros(1, 20_000, 2), waves(1, 12, 2)], dim=1))[:, -12:]
     return model(waves(1, 12, model.in_channels))
 
 
@@ -46,3 +48,9 @@ def outputs(model):
 def test_a_released_model_opens(folder):
     expected = json.loads((folder / "outputs.json").read_text())
     assert_near(outputs(load(folder)), torch.tensor(expected), 1e-4)
+
+
+def test_a_released_signal_model_starts_where_it_used_to_settle():
+    folder = Path(__file__).parent / "released/v1/signal"
+    y = load(folder)(torch.zeros(1, 50, 2))
+    assert (y == y[:, :1]).all()

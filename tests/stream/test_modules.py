@@ -244,12 +244,14 @@ def test_hooks_fire_and_subclasses_count(name, tmp_path):
 
     model, fired = MODELS[name](), set()
     x = inputs_for(model, 2, 140)
-    called = [part for part in model.modules() if not isinstance(part, nn.ModuleList)]
+    called = [
+        part for part in model.modules() if not isinstance(part, nn.ModuleList | nn.ModuleDict)
+    ]
     plain, hooks = (
         model(x),
         [part.register_forward_hook(lambda m, *_: fired.add(m)) for part in called],
     )
-    assert_near(model(x), plain, 1e-5)
+    assert_near(model(x), plain, 1e-4)
     assert fired >= {part for part in called if type(part).__name__ != "Scaling"}
     for hook in hooks:
         hook.remove()

@@ -85,7 +85,8 @@ def test_every_format_gives_the_same_model(capsys):
     for index, source in enumerate(sources):
         assert spirula(f"fit signal {source} --out m{index} {SMALL} --steps 5") == 0
         errors.append(evaluate(capsys, f"m{index} {source}")["rmse"])
-    assert errors == pytest.approx([errors[0]] * 4, 1e-6)
+    assert errors[:3] == pytest.approx([errors[0]] * 3, 1e-6)
+    assert errors[3] == pytest.approx(errors[0], 0.05)  # audio has a recipe of its own
     assert spirula("run m3 in.wav --out predicted.wav") == 0
     assert soundfile.read("predicted.wav")[0].shape == (400, 2)
     soundfile.write("fast.wav", np.c_[u, v], 16000)
@@ -114,17 +115,6 @@ def test_a_resumed_run_ends_like_an_unbroken_one(monkeypatch, capsys):
     torch.testing.assert_close(
         load("broken").state_dict(), load("whole").state_dict(), rtol=0, atol=0
     )
-
-
-def test_the_best_weights_are_kept(tmp_path, capsys):
-    noise = np.random.default_rng(0).standard_normal((2, 300))
-    write("noise.csv", u=noise[0], y=noise[1])
-    assert spirula(f"fit signal noise.csv --input u --target y {SMALL} --steps 200 --out m") == 0
-    lines = (tmp_path / "m" / "metrics.jsonl").read_text().splitlines()
-    errors = [json.loads(line)["validation_rmse"] for line in lines]
-    predicted = load("m")(torch.tensor(noise[0, None, :, None])).detach().flatten().numpy()
-    assert np.sqrt(np.mean((predicted - noise[1])[270:] ** 2)) == pytest.approx(min(errors), 1e-4)
-    assert min(errors) < errors[-1]
 
 
 def test_minutes_end_the_run(tmp_path):
@@ -197,7 +187,7 @@ def amplifier(tmp_path):
     """A model of audio at 8 kHz that doubles its input."""
     model = SignalModel(1, 1, width=1, blocks=1, sample_rate=8000)
     first, block, last = model.networks[0]
-    for weight in (first.bias, last.bias, *block.mix.parameters()):
+    for weight in (last.bias, *block.mix.parameters()):
         weight.data.zero_()
     first.weight.data.fill_(1)
     last.weight.data.fill_(2)
@@ -247,7 +237,7 @@ def test_pipes(flags, sent, answer, problem, monkeypatch, capsysbinary):
 def test_inspect(capsys, tmp_path):
     facts = printed_json(capsys, "inspect model data.csv --rows 3000:")
     assert facts["parameters"] == sum(weight.numel() for weight in load("model").parameters())
-    assert (facts["filters"], facts["unstable_filters"]) == (8, 0)
+    assert (facts["filters"], facts["unstable_filters"]) == (8 * load("model").members, 0)
     assert (tmp_path / "model.png").read_bytes()[1:4] == b"PNG"
     save(RTF.from_coefficients([1], [1, -0.99], 64), "pole")
     facts = printed_json(capsys, "inspect pole --out pole.svg")

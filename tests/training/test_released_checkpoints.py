@@ -16,6 +16,7 @@ import torch
 from fits import write_data
 from helpers import spirula
 
+from spirula import load
 from spirula.errors import SpirulaError
 from spirula.tasks import FitText, fit_text
 from spirula.training import runner
@@ -53,12 +54,17 @@ def test_a_released_run_goes_on_from_its_weights(folder, monkeypatch):
 
     monkeypatch.setattr(runner, "write_checkpoint", noting)
     assert spirula(f"fit {COMMANDS[folder.name]} --steps 6 --out run --resume --quiet") == 0
-    for name, value in safetensors.torch.load_file(folder / "checkpoint.safetensors").items():
-        if name.startswith("model/"):
-            torch.testing.assert_close(starts[0][name[6:]], value, check_dtype=False)
+    stored = safetensors.torch.load_file(folder / "checkpoint.safetensors")
+    weights = {name[6:]: value for name, value in stored.items() if name.startswith("model/")}
+    if folder.name == "signal":  # its biases are converted as they load
+        (model := load(folder)).load_state_dict(weights)
+        weights = model.state_dict()
+    for name, value in weights.items():
+        torch.testing.assert_close(starts[0][name], value, check_dtype=False)
     history, unbroken = rows(Path("run/metrics.jsonl")), rows(folder / "unbroken.jsonl")
     assert (history[:3], len(history)) == (unbroken[:3], 6)
-    if folder.name != "policy":  # one action that rounding changes would change a whole trial
+    # One action that rounding changes would change a whole trial. Signals have a new loss.
+    if folder.name not in ("policy", "signal"):
         assert history == [pytest.approx(row, 2e-3) for row in unbroken]
 
 

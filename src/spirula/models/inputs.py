@@ -1,16 +1,13 @@
 """How measurements and tokens enter a model."""
 
-from collections.abc import Callable
-from typing import Self
-
 import torch
 from torch import Tensor, nn
 
-from spirula import ops
 from spirula.errors import SpirulaError
+from spirula.layers.fixed import Wide
 
 
-class Scaling(nn.Module):
+class Scaling(Wide):
     """Between the data's units and zero mean, unit spread."""
 
     mean: Tensor
@@ -33,18 +30,6 @@ class Scaling(nn.Module):
 
     def undo(self, x: Tensor) -> Tensor:
         return x * self.spread + self.mean
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A model's cast leaves its scalings wide. They follow it only to another device."""
-
-        def keep_wide(value: Tensor) -> Tensor:
-            moved = fn(value)
-            if moved.dtype == value.dtype:
-                return moved
-            return value.to(ops.wide_dtype(moved.device)).to(moved.device)
-
-        super()._apply(keep_wide, recurse)  # type: ignore[no-untyped-call]
-        return self
 
 
 class Tokens(nn.Embedding):

@@ -1,21 +1,37 @@
 """A model of a dynamic system: measured inputs in, measured outputs out."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from spirula.errors import check_count
-from spirula.layers import RTF, Composite, Layer, Sequential, Through
+from spirula.errors import SpirulaError, check_count
+from spirula.layers import RTF, CausalConv1d, Composite, Layer, Sequential, Through
+from spirula.layers.fixed import FixedFilter
+from spirula.models import signal_upgrade
 from spirula.models.block import MOST_BLOCKS, Activation, Block
 from spirula.models.inputs import Scaling
+from spirula.models.plant import Plant
 
 
 class SignalModel(Composite):
     """Residual RTF blocks between two linear maps, in the data's own units.
 
-    It averages `members` such networks. At rest, it has seen inputs at their training mean.
-    `inputs` and `targets` name the columns; `sample_rate` is set for a model of audio.
+    It starts at rest, which is an equilibrium: while the inputs stay at `input_scaling.mean`, no
+    output moves.
+
+    Args:
+        members: how many such networks are averaged. With none, the model is its plant.
+        plant: a transfer function whose outputs the networks read, and add their correction to.
+        dead_time: for each input, the rows by which it is delayed before anything else.
+        integrators: the places of the outputs that are running sums of what is described so far.
+        baseline: the best linear model of the same data. It is kept for comparison, and never run.
+        inputs, targets, time: the names of the columns.
+        sample_rate: set for a model of audio.
+        time_step: the seconds between rows, if the record told them.
+        delay: the rows by which the record's targets were moved to line up with its inputs.
+        missing: the values that marked gaps in the record, for each input and then each target.
     """
 
     in_channels: int
@@ -34,43 +50,115 @@ class SignalModel(Composite):
         ceiling: float = 6.0,
         activation: Activation = "glu",
         members: int = 1,
+        plant: Plant | None = None,
+        dead_time: Sequence[int] = (),
+        integrators: Sequence[int] = (),
+        baseline: "SignalModel | None" = None,
         inputs: Sequence[str] = (),
         targets: Sequence[str] = (),
+        time: str | None = None,
         sample_rate: int | None = None,
+        time_step: float | None = None,
+        delay: int = 0,
+        missing: Sequence[Sequence[float]] = (),
     ) -> None:
         super().__init__()
-        self.inputs, self.targets, self.sample_rate = list(inputs), list(targets), sample_rate
+        self.inputs, self.targets, self.time = list(inputs), list(targets), time
+        self.sample_rate, self.time_step = sample_rate, time_step
+        self.delay, self.missing = delay, [list(markers) for markers in missing]
         self.in_channels = check_count("in_channels", in_channels)
         self.out_channels = check_count("out_channels", out_channels)
-        self.width, self.blocks = (
-            check_count("width", width),
-            check_count("blocks", blocks, most=MOST_BLOCKS),
-        )
+        self.width = check_count("width", width)
+        self.blocks = check_count("blocks", blocks, most=MOST_BLOCKS)
         self.state_size, self.trunc_len, self.ceiling = state_size, trunc_len, ceiling
         self.activation = activation
+        self.members = check_count(
+            "members", members, 0 if plant else 1, most=MOST_BLOCKS // blocks
+        )
+        self.dead_time, self.integrators = list(dead_time), list(integrators)
+        if len(self.dead_time) not in (0, in_channels):
+            raise SpirulaError(f"dead_time needs a number for each of the {in_channels} inputs.")
         self.input_scaling = Scaling(self.in_channels)
         self.target_scaling = Scaling(self.out_channels)
-        self.members = check_count("members", members, most=MOST_BLOCKS // blocks)
-        self.networks = nn.ModuleList(self._make_network() for _ in range(members))
-        self.register_buffer("shares", torch.full((members,), 1 / members))
+        features = self.in_channels + (self.out_channels if plant else 0)
+        self.networks = nn.ModuleList(self._make_network(features) for _ in range(members))
+        self.plant, self.baseline = plant, baseline
+        self.register_buffer("shares", torch.full((members,), 1 / max(1, members)))
+        self.delays = nn.ModuleDict(
+            {str(place): _delay(rows) for place, rows in enumerate(self.dead_time) if rows}
+        )
+        self.integrator = self._make_integrator() if self.integrators else None
+        self.upgrade: signal_upgrade.Upgrade | None = None
 
-    def _make_network(self) -> Sequential:
+    def _make_network(self, features: int) -> Sequential:
+        """No bias reaches a filter, so that zero is each filter's resting state."""
         sizes = self.width, self.state_size, self.trunc_len
+        filters = (RTF(*sizes, ceiling=self.ceiling) for _ in range(self.blocks))
         return Sequential(
-            nn.Linear(self.in_channels, self.width),
-            *(
-                Block(RTF(*sizes, ceiling=self.ceiling), gelu=False, activation=self.activation)
-                for _ in range(self.blocks)
-            ),
+            nn.Linear(features, self.width, bias=False),
+            *(Block(rtf, gelu=False, activation=self.activation, rests=True) for rtf in filters),
             nn.Linear(self.width, self.out_channels),
         )
 
+    def _make_integrator(self) -> FixedFilter:
+        sums = FixedFilter(self.out_channels, 1)
+        sums.b[:, 0].fill_(1)
+        for place in self.integrators:
+            sums.a[place].fill_(-1)
+        return sums
+
+    @property
+    def integrates(self) -> bool:
+        """Whether some outputs are only known up to the value that they started from."""
+        return bool(self.integrators)
+
+    @property
+    def target_mean(self) -> Tensor:
+        """(out_channels,): the constant that fitted the training data best. For audio, silence."""
+        return self.target_scaling.mean
+
     def parts(self) -> list[Layer]:
-        return [network for network in self.networks if isinstance(network, Layer)]
+        listed = *self.delays.values(), self.plant, *self.networks, self.integrator
+        return [part for part in listed if isinstance(part, Layer)]
+
+    def features(self, x: Tensor, through: Through = lambda part, x: part(x)) -> Tensor:
+        """What the networks read: the scaled and delayed inputs, and then any plant's outputs."""
+        x = self.input_scaling(x)
+        if self.delays:
+            columns = list(x.split(1, dim=2))  # type: ignore[no-untyped-call]
+            for place, delay in self.delays.items():
+                assert isinstance(delay, Layer)
+                columns[int(place)] = through(delay, columns[int(place)])
+            x = torch.cat(columns, dim=2)
+        return torch.cat([x, through(self.plant, x)], dim=2) if self.plant else x
 
     def flow(self, x: Tensor, through: Through) -> Tensor:
-        scaled = self.input_scaling(x).to(self.shares.dtype)
-        first, *others = (
-            through(part, scaled) * self.shares[i] for i, part in enumerate(self.parts())
-        )
-        return self.target_scaling.undo(sum(others, first)).to(x.dtype)
+        features = self.features(x, through)
+        narrow = features.to(self.shares.dtype)
+        terms = [
+            through(network, narrow) * share
+            for network, share in zip(self.networks, self.shares, strict=True)
+            if isinstance(network, Layer)
+        ]
+        if self.plant:
+            terms = [features[:, :, self.in_channels :], *(t * self.plant.error for t in terms)]
+        y = sum(terms[1:], terms[0])
+        if self.integrator:
+            y = through(self.integrator, y)
+        return self.target_scaling.undo(y).to(x.dtype)
+
+    def _check_stepwise(self, purpose: str) -> None:
+        """The baseline is the one layer that `flow` does not go through, and it never calls it."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        is_released = f"{prefix}networks.0.0.bias" in state_dict
+        self.upgrade = signal_upgrade.convert(self, state_dict, prefix) if is_released else None
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _delay(rows: int) -> CausalConv1d:
+    delay = CausalConv1d(1, 1, rows).requires_grad_(False)
+    delay.weight[..., 0].fill_(1)
+    delay.weight[..., 1].zero_()
+    delay.bias.zero_()
+    return delay

@@ -13,6 +13,7 @@ from spirula.compiler.graph import Attention, Graph, State
 from spirula.compiler.tracing import Trace
 from spirula.errors import SpirulaError
 from spirula.files import atomic_path, system_errors
+from spirula.models import SignalModel
 from spirula.models.folder import Location
 from spirula.stream import states_v1
 
@@ -24,12 +25,13 @@ class Identity:
 
     def __init__(self, model: nn.Module, description: str) -> None:
         values = model.state_dict().values()
-        self._weights = [x.to("cpu", copy=True) for x in values if isinstance(x, Tensor)]
+        self.weights = [x.to("cpu", copy=True) for x in values if isinstance(x, Tensor)]
         self.description = description
+        self.upgrade = model.upgrade if isinstance(model, SignalModel) else None
 
     def digest(self, prefix: str = "") -> str:
         digest = hashlib.sha256(prefix.encode())
-        for value in self._weights:
+        for value in self.weights:
             digest.update(
                 value.to(torch.complex128 if value.is_complex() else torch.float64)
                 .numpy()
@@ -64,6 +66,13 @@ def load(path: Location, trace: Trace, identity: Identity, on_cpu: bool) -> tupl
     try:
         if version == "1" and facts["model"] == identity.digest(identity.description):
             state, rows = states_v1.migrate(state, trace, on_cpu)
+        elif version == "1" and (upgrade := identity.upgrade):
+            if not upgrade.applies(facts["model"], identity.weights):
+                raise ValueError
+            state, rows = states_v1.migrate(state, trace, on_cpu)
+            state = {
+                name: state[name] - shift for name, shift in zip(state, upgrade.shifts, strict=True)
+            }
         elif facts["weights"] == identity.digest():
             rows = int(facts["rows"])
         else:

@@ -14,6 +14,7 @@ from spirula.compiler.graph import Attention, Chunked, Convolution, Filter, Mean
 from spirula.compiler.tracing.signals import Signal, UnstreamableError, in_order
 from spirula.compiler.tracing.tensor import Traced, example_of, recording, spoil
 from spirula.layers import RTF, AttentionBlock, Composite, Layer, RunningMean
+from spirula.layers.fixed import FixedFilter
 from spirula.models.wrappers import stand_in
 
 Rule = Callable[[Any, Builder, Node], Node]
@@ -43,6 +44,10 @@ def _rtf(layer: RTF, build: Builder, x: Node) -> Node:
     places = np.arange(x.width)
     places[unstable] = x.width + np.arange(len(unstable))
     return build.select(build.concat([y, convolved]), places)
+
+
+def _fixed(layer: FixedFilter, build: Builder, x: Node) -> Node:
+    return build.add(Filter, x, b=frozen(layer.b, torch.float64), a=frozen(layer.a, torch.float64))
 
 
 def _attention(layer: AttentionBlock, build: Builder, x: Node) -> Node:
@@ -104,6 +109,8 @@ def prepare(model: nn.Module) -> list[Use]:
             elif isinstance(module, RTF | RunningMean):
                 rule: Rule = _rtf if isinstance(module, RTF) else _mean
                 patches["_forward"] = partial(_as_node, module, rule, module._forward)
+            elif isinstance(module, FixedFilter):
+                patches["_forward"] = partial(_as_node, module, _fixed, module._forward)
             elif isinstance(module, AttentionBlock):
                 own = module._read_from_rest
                 patches["_read_from_rest"] = partial(_as_node, module, _attention, own)

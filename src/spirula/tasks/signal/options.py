@@ -1,5 +1,6 @@
 """The options of `fit signal`, which are also its flags."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,32 +25,34 @@ class FitSignal(Training):
     """The target's columns or arrays, or its audio file."""
     rows: str = ":"
     """Use only rows A:B, counted from 0 below the header, without B."""
-    validation: float = 0.1
-    """The share of those rows, at their end, that picks the best weights."""
-    width: int = 16
-    """Channels in each block."""
-    blocks: int = 6
+    validation: float | None = None
+    """The share of those rows that picks the best model, in stretches. By default 0.1."""
+    width: int | None = None
+    """Channels in each block. This option and those below follow from the data by default."""
+    blocks: int | None = None
     """Residual blocks."""
     state_size: int | None = None
-    """The order of each filter. By default 16, or less for a record under 6,400 rows."""
+    """The order of each filter."""
     members: int | None = None
-    """Networks to train in turn and average. By default up to 8, as the budget allows."""
-    window: int = 512
-    """Rows in a training example. Its first 3/8 must outlast the system's memory."""
-    batch_size: int = 8
+    """Networks to train in turn and average."""
+    window: int | None = None
+    """Rows in a training example. It should outlast the system's memory."""
+    batch_size: int | None = None
     """Windows in a step."""
-    learning_rate: float = 0.015
+    learning_rate: float | None = None
     """The highest rate, reached after the warm-up."""
-    ceiling: float = 6.0
+    ceiling: float | None = None
     """How sharp a resonance may become, up to 12."""
 
     def check(self) -> None:
         super().check()
-        order = 16 if self.state_size is None else check_count("state_size", self.state_size)
-        check_count("window", self.window, 2 * order)
-        check_count("width", self.width)
-        check_count("blocks", self.blocks)
-        check_count("batch_size", self.batch_size, most=65536)
-        check_count("members", 1 if self.members is None else self.members)
-        check_number("learning_rate", self.learning_rate, 0)
-        check_number("validation", self.validation, 0, 0.5)
+        for name in ("width", "blocks", "state_size", "members"):
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value)
+        if self.window is not None:
+            check_count("window", self.window, 2 * (self.state_size or 2))
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size, most=65536)
+        for name, most in (("learning_rate", math.inf), ("validation", 0.5), ("ceiling", 12)):
+            if (value := getattr(self, name)) is not None:
+                check_number(name, value, 0, most)

@@ -1,6 +1,5 @@
 """Using a signal model on files and pipes: scoring it in free run, and streaming it."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -17,12 +16,12 @@ from spirula.files import PIPE
 from spirula.models import SignalModel
 from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
+from spirula.tasks.signal.warmup import infer_start
 
 if TYPE_CHECKING:
     from spirula.tasks.pictures import Scene
 
 _BLOCK_ROWS, _SHOWN_ROWS = 1 << 14, 500
-SETTLING = 3 / 8  # of a window is for the model to forget that it started at rest
 
 
 def evaluate_signal(
@@ -82,41 +81,17 @@ def _free_run(
     pair, stream = Pair(Path(data), *chosen), Stream(model)
     _check_rate(model, pair.path)
     blocks = pair.blocks(max(_BLOCK_ROWS, warmup), most_blocks)
+    offset = np.zeros(model.out_channels)
     for x, y in (map(torch.from_numpy, both) for both in blocks):
         _check_width(x, model.in_channels, "input", pair.path)
         _check_width(y, model.out_channels, "target", pair.target_path)
         if warmup:
-            stream.chunk(infer_past(model, x[:warmup], y[:warmup])[None])
-        predicted = _checked(stream.chunk(x.numpy()[None])[0], pair.path)
+            past, offset = infer_start(model, x[:warmup].numpy(), y[:warmup].numpy())
+            if len(past):
+                stream.chunk(past[None])
+        predicted = _checked(stream.chunk(x.numpy()[None])[0] + offset, pair.path)
         yield y[warmup:], torch.from_numpy(predicted[warmup:])
         warmup = 0
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def infer_past(model: SignalModel, x: Tensor, y: Tensor) -> Tensor:
-    """The likeliest unseen inputs (time, channels) before x, given the outputs y that followed.
-
-    Searching over inputs, not over states, keeps the model among the states it was trained in.
-    """
-    model, x, y = copy.deepcopy(model).cpu().requires_grad_(False), x.clone(), y.clone()
-    scaling, length = model.input_scaling, int(model.trunc_len * SETTLING)
-    noise = x.new_zeros(1 + length, x.shape[1], requires_grad=True)
-    search = torch.optim.LBFGS(
-        [noise], max_iter=100, history_size=30, line_search_fn="strong_wolfe"
-    )
-
-    def past() -> Tensor:
-        return scaling.undo(noise[0] + noise[1:])  # a level, and white noise about it
-
-    def surprise() -> Tensor:
-        error = (model(torch.cat([past(), x])[None])[0, length:] - y) / model.target_scaling.spread
-        value: Tensor = len(y) * (error.square().mean(0) + 1e-12).log().sum() + noise.square().sum()
-        (noise.grad,) = torch.autograd.grad(value, noise)
-        return value.detach()
-
-    search.step(surprise)
-    return past().detach()
 
 
 def run_signal(

@@ -1,0 +1,197 @@
+"""The best linear model of a record, which also tells its dead time, integrators and memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.signal
+
+from spirula.models import SignalModel
+from spirula.ops import Array
+from spirula.tasks.signal import equation as fitting
+from spirula.tasks.signal.equation import Equation, Piece
+from spirula.tasks.signal.runs import Runs
+
+ORDERS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
+MARGIN = 0.98  # a larger model must bring the validation error down to this share
+
+_LENGTHS = 1 << 11, 1 << 13, 1 << 16  # of the pieces; the first that outlasts the memory is used
+_MOST_WEIGHTS = 256  # of one output's equation
+_SHORTEST_DEAD_TIME = 8  # a filter holds a shorter one in its own taps
+
+
+class Fit(NamedTuple):
+    equation: Equation
+    error: float  # on the validation rows
+
+
+class Linear(NamedTuple):
+    dead_time: list[int]  # for each input
+    pieces: list[list[Piece]]  # for each output
+    fits: list[list[Fit]]  # for each output, by rising order
+
+    @property
+    def best(self) -> list[Fit]:
+        return [simplest_good(fits) for fits in self.fits]
+
+    @property
+    def error(self) -> float:
+        return float(np.linalg.norm([fit.error for fit in self.best]))
+
+
+def linear_baseline(model: SignalModel) -> SignalModel | None:
+    """The best linear model of the data that this one was fitted to. One from 0.2.0 has none."""
+    is_linear = model.plant and not model.plant.passes and not model.members
+    return model if is_linear else model.baseline
+
+
+def fit_linear(runs: Runs, given_dead_time: int | None = None) -> Linear:
+    """Transfer functions to each output, whose orders and delays do best on the validation rows."""
+    length = next(filter(partial(_outlasts_memory, runs), _LENGTHS[:-1]), _LENGTHS[-1])
+    best = _fit_outputs(runs, length, [given_dead_time or 0] * runs.inputs)
+    if given_dead_time is None and any(dead_time := _find_dead_time(runs, length)):
+        delayed = _fit_outputs(runs, length, dead_time)
+        if delayed.error < 0.95 * best.error:
+            return delayed
+    return best
+
+
+def simplest_good(fits: Sequence[Fit]) -> Fit:
+    least = min(fit.error for fit in fits)
+    return next(fit for fit in fits if MARGIN * fit.error <= least)
+
+
+def climb(fit_at: Callable[[int], Equation], pieces: Sequence[Piece], above: int = 0) -> list[Fit]:
+    """Fits of rising order, until the last few have brought nothing or the data allow no more."""
+    known = sum(np.isfinite(piece.y).sum() for piece in pieces)
+    weights, fits = 2 + pieces[0].x.shape[1], list[Fit]()
+    highest = min(
+        max(len(piece.y) for piece in pieces) / 8, min(known / 20, _MOST_WEIGHTS) / weights
+    )
+    for order in (order for order in ORDERS if order > above):
+        if fits and (order > highest or simplest_good(fits).equation.order < order / 4):
+            break
+        equation = fit_at(order)
+        fits.append(Fit(equation, fitting.validation_error(equation, pieces)))
+    return fits
+
+
+def memory(equation: Equation, longest: int) -> int:
+    """The lags, up to `longest`, that hold all but a 10,000th of the energy of v's echo."""
+    impulse = scipy.signal.unit_impulse(longest + equation.order + 1)
+    echoes = [scipy.signal.lfilter(b, [1, *equation.a], impulse)[1:] for b in equation.b]
+    remaining = np.square(echoes).sum(0)[::-1].cumsum()
+    return min(longest, int((remaining > 1e-4 * remaining[-1]).sum()))
+
+
+def _outlasts_memory(runs: Runs, length: int) -> bool:
+    return runs.is_audio or all(
+        memory(_fit_low_order(pieces, runs.is_audio), length) < length / 2
+        for pieces in runs.pieces(length, [0] * runs.inputs)
+    )
+
+
+def _fit_outputs(runs: Runs, length: int, dead_time: list[int]) -> Linear:
+    pieces = runs.pieces(length, dead_time)
+    return Linear(dead_time, pieces, [_fit_output(own, runs.is_audio) for own in pieces])
+
+
+def _fit_output(pieces: list[Piece], is_audio: bool) -> list[Fit]:
+    plain = _fit_orders(pieces, 0.0, is_audio)
+    best, length = simplest_good(plain), max(len(piece.y) for piece in pieces)
+    if is_audio or memory(best.equation, length) < length / 4 or not (slope := _slope(pieces)):
+        return plain
+    summed = _fit_orders(pieces, slope, is_audio)
+    rival = simplest_good(summed)
+    return summed if _drifts(rival.equation, best.equation, pieces) else plain
+
+
+def _slope(pieces: Sequence[Piece]) -> float:
+    """The RMS change of the output in a step, across any gaps."""
+    known = [np.flatnonzero(np.isfinite(piece.y)) for piece in pieces]
+    changes = [np.diff(p.y[rows]) / np.diff(rows) for p, rows in zip(pieces, known, strict=True)]
+    return float(np.sqrt(np.square(np.concatenate([*changes, [0]])).mean()))
+
+
+def _drifts(equation: Equation, plain: Equation, pieces: Sequence[Piece]) -> bool:
+    """Whether a running sum fits about as well, and does much of the work: a zero may cancel it."""
+    errors = [fitting.squared_misses(own, pieces)[-1] for own in (equation, plain)]
+    if errors[0] > 2 * errors[1]:
+        return False
+    gains = equation.slope * equation.b.sum(1) / (1 + equation.a.sum())
+    sums = [np.cumsum((piece.x - piece.x.mean(0)) @ gains).std() for piece in pieces]
+    length = max(len(piece.y) for piece in pieces)
+    spread = np.mean([np.nanstd(piece.y) for piece in pieces])
+    return bool(np.mean(sums) > 0.3 * spread) and memory(equation, length) < length / 3
+
+
+def _fit_orders(pieces: list[Piece], slope: float, is_audio: bool) -> list[Fit]:
+    found: list[Equation] = []
+
+    def fit_at(order: int) -> Equation:
+        found.append(_fit_order(pieces, order, slope, is_audio, found[-1:]))
+        return found[-1]
+
+    return climb(fit_at, pieces)
+
+
+def _fit_order(
+    pieces: list[Piece], order: int, slope: float, is_audio: bool, lower: Sequence[Equation] = ()
+) -> Equation:
+    start = lower[0].raised(order) if lower else Equation.zeros(pieces, order, slope)
+    free = fitting.free_weights(start, has_constant=not is_audio)
+    guess = fitting.guess_linear(start, pieces, free)
+    return fitting.refine(guess, pieces, free, 30 if order <= 8 else 5)
+
+
+def _find_dead_time(runs: Runs, length: int) -> list[int]:
+    """For each input, the shortest delay with which a model of low order fits about as well as any.
+
+    The response's peak bounds it from above.
+    """
+    peaks = [peak * (peak >= _SHORTEST_DEAD_TIME) for peak in _peaks(runs)]
+    chosen, spare = list(peaks), 8 if runs.is_audio else 1
+    for place, peak in enumerate(peaks):
+        costs: dict[int, float] = {}
+        low, high = 0, peak + 2
+        while peak and not set(grid := np.linspace(low, high, 5).round().astype(int)) <= set(costs):
+            for rows in set(grid.tolist()) - set(costs):
+                chosen[place] = rows
+                outputs = runs.pieces(length, chosen, max(peaks) + 2)
+                costs[rows] = sum(
+                    fitting.cost(_fit_low_order(p, runs.is_audio), p) for p in outputs
+                )
+            best = min(rows for rows, cost in costs.items() if cost < min(costs.values()) + 0.005)
+            low = max((rows for rows in costs if rows < best), default=best)
+            high = min((rows for rows in costs if rows > best), default=best)
+            chosen[place] = best
+    return [max(0, rows - spare) * (rows >= _SHORTEST_DEAD_TIME) for rows in chosen]
+
+
+def _fit_low_order(pieces: list[Piece], is_audio: bool) -> Equation:
+    """Enough for a lag or a resonance from each input."""
+    equation = _fit_order(pieces, 1, 0.0, is_audio)
+    return _fit_order(pieces, min(4, 1 + len(equation.b)), 0.0, is_audio, [equation])
+
+
+def _peaks(runs: Runs) -> Iterator[int]:
+    """For each input, the lag at which its surprises best foretell those of the outputs."""
+    x, y = (np.apply_along_axis(_surprises, 0, part) for part in runs.joined())
+    lags = runs.longest // 4
+    for column in x.T:
+        products = scipy.signal.fftconvolve(y, column[::-1, None], axes=0)[len(y) - 1 :][:lags]
+        yield int(np.square(products).sum(1).argmax())
+
+
+def _surprises(values: Array) -> Array:
+    """What the recent past does not predict, with a floor so that an empty band stays empty."""
+    known = np.flatnonzero(np.isfinite(values))
+    values = np.interp(np.arange(len(values)), known, values[known] - values[known].mean())
+    covariances = np.array([values[lag:] @ values[: len(values) - lag] for lag in range(9)])
+    covariances[0] = 1.0001 * covariances[0] + 1e-30
+    weights = scipy.linalg.solve_toeplitz(covariances[:-1], covariances[1:])
+    surprises: Array = scipy.signal.lfilter([1, *-weights], 1, values)
+    surprises[:8] = 0
+    return surprises / (surprises.std() + 1e-30)

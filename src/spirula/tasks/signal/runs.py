@@ -1,0 +1,120 @@
+"""A record's runs, scaled, with stretches of them held out for validation."""
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from spirula.errors import SpirulaError
+from spirula.ops import Array
+from spirula.tasks.signal.equation import Piece
+
+Run = tuple[Array, Array]  # inputs (time, inputs), and targets (time, targets) that may hold NaN
+
+FEWEST_ROWS = 128
+_MOST_HELD = 1 << 17
+_PIECE_ROWS, _MOST_PIECES = 1 << 15, 32  # what an equation is fitted to, if its memory is short
+_PEAK_ROWS = 1 << 20
+
+
+class Runs:
+    """Attributes:
+    x, y: for each run, its inputs and targets with zero mean and unit spread. Audio keeps its zero.
+    held: the validation stretches, each as a run's place and a slice of its rows.
+    """
+
+    def __init__(self, runs: Sequence[Run], share: float, is_audio: bool) -> None:
+        self.fingerprint = 0
+        for part in (part for run in runs for part in run):
+            self.fingerprint = zlib.crc32(np.ascontiguousarray(part).data, self.fingerprint)
+        runs = [(u, y) for u, y in runs if np.isfinite(y).any()]
+        rows = min(sum(np.isfinite(y).sum(0) for _, y in runs), default=0) if runs else 0
+        if rows < FEWEST_ROWS:
+            raise SpirulaError(f"The data gives {rows} rows, and a fit needs {FEWEST_ROWS}.")
+        self.is_audio, self.inputs, self.targets = (
+            is_audio,
+            runs[0][0].shape[1],
+            runs[0][1].shape[1],
+        )
+        self.rows, self.longest = sum(len(u) for u, _ in runs), max(len(u) for u, _ in runs)
+        (self.input_mean, self.input_spread), (self.target_mean, self.target_spread) = (
+            _moments(np.concatenate(side), is_audio) for side in zip(*runs, strict=True)
+        )
+        self.measured = runs
+        self.x = [(u - self.input_mean) / self.input_spread for u, _ in runs]
+        self.y = [(y - self.target_mean) / self.target_spread for _, y in runs]
+        self.held = _stretches(self.y, share)
+
+    def hold_out_end(self, share: float) -> None:
+        """Validate on the end of the last run instead."""
+        rows = len(self.y[-1])
+        self.held = [(len(self.y) - 1, slice(rows - math.ceil(share * rows), rows))]
+
+    def training_targets(self, place: int) -> Array:
+        """A run's scaled targets, with NaN in the place of those that are held out."""
+        y = self.y[place].copy()
+        for rows in (rows for run, rows in self.held if run == place):
+            y[rows] = np.nan
+        return y
+
+    def joined(self) -> Run:
+        """The first million rows, end to end."""
+        x, y = (np.concatenate(side)[:_PEAK_ROWS] for side in (self.x, self.y))
+        return x, np.where(np.isnan(y).all(0), 0, y)
+
+    def pieces(self, length: int, dead_time: Sequence[int], skipped: int = 0) -> list[list[Piece]]:
+        """For each output, as much of the record as an equation needs, with its inputs delayed.
+
+        A run's first rows answer to inputs that were not recorded, so they are left out.
+        """
+        skipped, whole = max(skipped, *dead_time), list[tuple[Array, Array, Array]]()
+        for place, rows in self._chosen(length + skipped):
+            times = np.arange(max(skipped, rows.start), rows.stop)
+            x = self.x[place][times[:, None] - dead_time, np.arange(self.inputs)]
+            y = self.training_targets(place)[times]
+            whole.append((x, y, np.where(np.isnan(y), self.y[place][times], np.nan)))
+        return [
+            [Piece(x, y[:, i], held[:, i]) for x, y, held in whole if np.isfinite(y[:, i]).any()]
+            for i in range(self.targets)
+        ]
+
+    def _chosen(self, length: int) -> list[tuple[int, slice]]:
+        """Whole runs if they are short enough, or else `length` rows about validation stretches."""
+        if self.rows <= max(_PIECE_ROWS, 4 * length) or self.longest <= length:
+            held = {place for place, _ in self.held}
+            places = sorted(range(len(self.x)), key=lambda i: (i not in held, -len(self.x[i])))
+            count = min(_MOST_PIECES, max(4, _PIECE_ROWS * len(self.x) // self.rows + 1))
+            return [(place, slice(0, len(self.x[place]))) for place in places[:count]]
+        count, chosen = min(len(self.held), max(4, round(_PIECE_ROWS / length))), []
+        for index in np.linspace(0, len(self.held) - 1, count).round().astype(int):
+            place, rows = self.held[index]
+            stop = min(len(self.x[place]), max(length, min(rows.stop, rows.start + length // 4)))
+            chosen.append((place, slice(max(0, stop - length), stop)))
+        return chosen
+
+
+def _moments(values: Array, is_audio: bool) -> tuple[Array, Array]:
+    """Each column's mean and spread. A constant column keeps its scale."""
+    varies = np.nanmax(values, axis=0) > np.nanmin(values, axis=0)
+    mean = np.zeros(values.shape[1]) if is_audio else np.nanmean(values, axis=0)
+    return mean, np.where(varies, np.nanstd(values, axis=0), 1.0)
+
+
+def _stretches(targets: Sequence[Array], share: float) -> list[tuple[int, slice]]:
+    """Stretches at even steps through the rows that have targets, so that no one part decides.
+
+    None comes from the first quarter of a short run, which is needed to find its starting state.
+    """
+    known = [np.flatnonzero(np.isfinite(y).any(1)) for y in targets]
+    total = sum(map(len, known))
+    held = min(_MOST_HELD, math.ceil(share * total))
+    known = [rows[min(len(rows) // 4, total // 16, 512) :] for rows in known]
+    count = max(min(16, held // 512), 4, min(64, math.ceil(2 * held / max(map(len, known)))))
+    ends, stretches = np.cumsum([len(rows) for rows in known]), []
+    for middle in (np.arange(count) + 0.6) / count * ends[-1]:
+        rows = known[place := int(np.searchsorted(ends, middle, side="right"))]
+        length = min(len(rows), math.ceil(held / count))
+        first = int(np.clip(middle - ends[place] + len(rows) - length / 2, 0, len(rows) - length))
+        stretches.append((place, slice(int(rows[first]), int(rows[first + length - 1]) + 1)))
+    return stretches

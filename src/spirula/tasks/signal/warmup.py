@@ -1,0 +1,66 @@
+"""A run's starting state, from its first measured outputs."""
+
+import copy
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spirula.models import SignalModel
+from spirula.ops import Array
+
+_LONGEST_PAST = 2048
+
+
+class Start(NamedTuple):
+    past: Array  # (time, inputs), to run the model through first
+    offset: Array  # (targets,), to add to every output; only an integrator's is not zero
+
+
+def infer_start(model: SignalModel, u: Array, y: Array) -> Start:
+    """The start of a run whose first inputs are u (time, inputs), and first outputs y.
+
+    y may hold NaN. Audio starts in silence.
+    """
+    pasts, offsets = infer_starts(model, u[None], y[None])
+    return Start(pasts[0], offsets[0])
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def infer_starts(model: SignalModel, u: Array, y: Array) -> Start:
+    """The likeliest unseen inputs before each of a batch of runs, given the outputs that followed.
+
+    Searching over inputs, not over states, keeps the model among the states it was trained in.
+    """
+    if model.sample_rate or not np.isfinite(y).any():
+        return Start(u[:, :0], np.zeros((len(u), model.out_channels)))
+    model = copy.deepcopy(model).cpu().eval().requires_grad_(False)
+    x, targets = torch.tensor(u, dtype=torch.float64), torch.tensor(y, dtype=torch.float64)
+    known, spread = targets.isfinite(), model.target_scaling.spread
+    counts = known.sum(1, keepdim=True)
+    summed = torch.tensor([place in model.integrators for place in range(model.out_channels)])
+    length = min(model.trunc_len, _LONGEST_PAST) + max(model.dead_time, default=0)
+    noise = x.new_zeros(len(x), 1 + length, x.shape[2], requires_grad=True)
+    search = torch.optim.LBFGS(
+        [noise], max_iter=100, history_size=30, line_search_fn="strong_wolfe"
+    )
+
+    def past() -> Tensor:
+        return model.input_scaling.undo(noise[:, :1] + noise[:, 1:])  # white noise about a level
+
+    def misses() -> tuple[Tensor, Tensor]:
+        miss = (targets - model(torch.cat([past(), x], dim=1))[:, length:]).where(known, 0)
+        offset = summed * miss.sum(1, keepdim=True) / counts.clamp(min=1)
+        return known * (miss - offset) / spread, offset[:, 0]
+
+    def surprise() -> Tensor:
+        variance = misses()[0].square().sum(1, keepdim=True) / counts.clamp(min=1)
+        value: Tensor = (counts * (variance + 1e-12).log()).sum() + noise.square().sum()
+        (noise.grad,) = torch.autograd.grad(value, noise)
+        return value.detach()
+
+    search.step(surprise)
+    with torch.no_grad():
+        return Start(past().numpy(), misses()[1].numpy())
