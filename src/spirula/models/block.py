@@ -178,13 +178,13 @@ class Block(Residual):
             return None
         if (self.training and self.dropout) or (rtf.training and rtf.dropout):
             return None
-        weights += rtf.denominator, rtf.budget, rtf.numerator, rtf.direct
+        weights += _own(rtf, "denominator", "budget", "numerator", "direct")
         if norm is not None:
             if not (
                 is_plain(norm, Norm) and norm.kind == "batch" and norm.training and self.prenorm
             ):
                 return None
-            weights += norm.weight, norm.bias
+            weights += _own(norm, "weight", "bias")
         for name in ("mix",) if is_glu else ("project", "mix"):
             if len(pair := _linear_weights(parts.get(name))) < 2:
                 return None
@@ -194,11 +194,17 @@ class Block(Residual):
         return activations, self.gelu, self.rests, norm is not None, *filters
 
 
+def _own(module: Any, *names: str) -> list[Any]:
+    """A module's weights by name. As attributes, they take several times as long to look up."""
+    found = module._parameters
+    return [found[name] if name in found else getattr(module, name) for name in names]
+
+
 def _linear_weights(module: Any) -> list[Tensor]:
     """The weight and any bias of a plain Linear. Other modules have none."""
     if not is_plain(module, nn.Linear):
         return []
-    weight, bias = module.weight, module.bias
+    weight, bias = _own(module, "weight", "bias")
     return [weight] if bias is None else [weight, bias]
 
 

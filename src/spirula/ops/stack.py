@@ -64,7 +64,8 @@ def _plan(x: Tensor, form: StackForm, weights: StackWeights, flat: list[Tensor])
         or torch.is_autocast_enabled("cpu")
         or x.dim() != 3
         or (form.batch_norm and process_count() > 1)
-        or not all(w.dtype is dtype and w.is_contiguous() for w in flat)
+        or {w.dtype for w in flat} != {dtype}
+        or not all(map(Tensor.is_contiguous, flat))
     ):
         return None
     order, width = weights.blocks[0].shape[-1], weights.blocks[-2].shape[-1]

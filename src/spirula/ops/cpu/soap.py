@@ -1,8 +1,9 @@
 """SOAP's step for all the small weights of a model in one launch, with a job for each weight."""
 
 import array
-import math
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ from spirula.ops.reference.soap import EPSILON, SoapBatch
 _LARGEST = 1 << 17  # a larger weight deserves all the threads
 _WORTH_SHARING = 400_000  # cycles: a weight that another thread moves has left this one's cache
 _NUMBERS, _FIELDS = 4, 9  # in a batch's two records
+_FACTS = attrgetter("dtype", "is_cpu", "nbytes")
 
 
 def _update(size: Value, target: Pointer, change: Callable[..., Value], *others: Pointer) -> None:
@@ -105,15 +107,17 @@ def describe(batch: SoapBatch) -> list[int] | None:
     for name, shape in shapes.items():
         if name.removesuffix("_covariance") not in state:
             record.append(0)
-        elif (x := state[name]).shape == (count, *shape) and _is_plain(x, count * math.prod(shape)):
+        elif (x := state[name]).shape == (count, *shape) and _are_plain([x], x.numel()):
             record.append(x.data_ptr())
         else:
             return None
     return record if 0 < rows * columns <= _LARGEST and count == len(batch.weights) else None
 
 
-def _is_plain(x: Tensor, size: int) -> bool:
-    return x.dtype is torch.float32 and x.is_cpu and x.is_contiguous() and x.numel() == size
+def _are_plain(tensors: list[Tensor], size: int) -> bool:
+    """Whether each holds so many float32 in order. It runs at every step, so it has no loop."""
+    is_alike = {*map(_FACTS, tensors)} == {(torch.float32, True, 4 * size)}
+    return is_alike and all(map(Tensor.is_contiguous, tensors))
 
 
 def step(batches: Sequence[tuple[SoapBatch, list[int] | None]]) -> list[SoapBatch]:
@@ -122,14 +126,11 @@ def step(batches: Sequence[tuple[SoapBatch, list[int] | None]]) -> list[SoapBatc
     used, cycles, moved, others = 0, 0, list[Tensor](), []
     for batch, record in batches:
         weights, size = batch.weights, record[0] * record[1] if record else 0
-        if not (record and all(_is_plain(x, size) for x in (*weights, *batch.gradients))):
+        if not (record and _are_plain(weights + batch.gradients, size)):
             others.append(batch)
             continue
-        number, pairs = (
-            len(records) // _FIELDS,
-            enumerate(zip(weights, batch.gradients, strict=True)),
-        )
-        jobs += [(number, i, w.data_ptr(), g.data_ptr()) for i, (w, g) in pairs]
+        places = map(Tensor.data_ptr, weights), map(Tensor.data_ptr, batch.gradients)
+        jobs += zip(repeat(len(records) // _FIELDS), range(len(weights)), *places, strict=False)
         records.extend((*record, used))
         numbers.extend((1 - batch.betas[0], 1 - batch.betas[1], batch.rate, batch.shrink))
         used += 2 * len(weights) * size
