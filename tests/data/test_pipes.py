@@ -31,6 +31,7 @@ class Live:
         ("y,u\n", "2,{}.5\n"),
         ("rig,u,y\n", "left,{}.5,2\n"),
         ("Source,u,y\nProbe,10,10\nSecond,Volt,Volt\n", "0,{}.5,2\n"),
+        ("X,u,y,Start,Increment,\nSequence,Volt,Volt,0,1e-3\n", "0,{}.5,2,\n"),
         ("Trigger source,y,\nTrigger level,0.5,\nTIME,u,y\n", "10:00:00,{}.5,2\n"),
     ],
 )

@@ -64,6 +64,9 @@ SPELLINGS = {
     "a mean with no time": "t,u,y\n0,1.5,-2.25\n1,3,0.004\n2,5.5,6\n,3.3,1.2\n",
     "a numbered setting": "t,u,y\n1st probe,10,10\n0,1.5,-2.25\n1,3,0.004\n2,5.5,6\n",
     "two cells": "when u y\n1.2.24 1:00 1.5 -2.25\n1.2.24 2:00 3 4e-3\n1.2.24 3:00 5.5 6",
+    "R's row names": '"u" "y"\n"1" 1.5 -2.25\n"2" 3 0.004\n"3" 5.5 6\n',
+    "Fortran's exponents": "u y\n0.15D+01 -0.225D+01\n0.3D+01 0.4D-02\n0.55D+01 0.6D+01\n",
+    "full width": "Time (s),u,y\n\uff10\uff0e\uff10,\uff11\uff0e\uff15,-2.25\n1,3,0.004\n2,5.5,6\n",
     "a separator hint": "sep=;\nu;y\n1,5;-2,25\n3;0,004\n5,5;6\n",
     "groups": "In,Out\nu,y\n1.5,-2.25\n3,0.004\n5.5,6\n",
     "an empty column": ",u,y\n,1.5,-2.25\n,3,0.004\n,5.5,6\n",
@@ -128,6 +131,16 @@ def test_an_empty_line_sets_settings_apart(read, setting, lead):
 @pytest.mark.parametrize("name", ["%RH", "#samples", "error", "max", "V"])
 def test_names_that_look_like_something_else(read, name):
     assert read(f"{name}\n1.5\n2\n", [name]) == [[1.5], [2]]
+
+
+@pytest.mark.parametrize("marks", [["start", *"0" * 19], [f"{n:x}" for n in range(10, 200)]])
+def test_a_marker_may_be_a_word_or_a_number(read, marks):
+    assert read("marker,u,y\n" + "".join(f"{x},1,2\n" for x in marks)) == [[1, 2]] * len(marks)
+
+
+def test_a_first_row_with_a_spoilt_time_is_no_setting(read):
+    with pytest.raises(SpirulaError, match=r"'about 0\.0' at data row 0"):
+        read("t,u,y\nabout 0.0,1,2\n0.1,1,2\n0.2,1,2\n0.3,1,2\n")
 
 
 def test_switches_are_numbers(read):

@@ -41,6 +41,11 @@ EVEN = {
     "iso": ("when", dates("%Y-%m-%dT%H:%M:%S.%fZ", 0.25), 0.25),
     "day first": ("when", dates("%d.%m.%Y %H:%M", 600), 600),
     "month first": ("when", dates("%m/%d/%y %I:%M:%S %p", 1), 1),
+    "no clock at midnight": (
+        "when",
+        [x.removesuffix(" 00:00") for x in dates("%d/%m/%Y %H:%M", 3600, "2024-02-01")],
+        3600,
+    ),
     "months by name": ("Date", dates("%d %b %Y", 86400), 86400),
     "two columns": ("Date;Time", dates("%d/%m/%Y;%H.%M.%S", 3600), 3600),
     "past midnight": ("clock", dates("%H:%M:%S,%f", 1.5), 1.5),

@@ -159,3 +159,10 @@ def test_quantities_are_not_classes(scale, tmp_path, capsys):
     (tmp_path / "a.csv").write_text("".join(f"{n % 110 * scale},1,{n},2\n" for n in range(140)))
     assert spirula(f"fit classify {tmp_path}/a.csv --out {tmp_path}/model {SMALL}") == 1
     assert "look like quantities" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("labels", "status"), [("walk Walk", 1), ("run. run", 1), ("AA Aa aa", 0)])
+def test_a_word_that_is_spelt_twice_is_not_two_classes(labels, status, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("".join(f"{label},1,3,2\n" for label in labels.split()) * 4)
+    assert spirula(f"fit classify {tmp_path}/a.csv --out {tmp_path}/model {SMALL}") == status
+    assert ("Spell them alike" in capsys.readouterr().err) == bool(status)

@@ -106,7 +106,7 @@ def _wait_for_data(texts: Iterator[str], names: Sequence[str]) -> tuple[list[str
     for text in texts:
         head += split_lines(text)
         layout = head_layout(_NAME, head[:HEAD_LINES])
-        if len(head) >= HEAD_LINES or (layout and not _may_be_settings(layout, head)):
+        if len(head) >= HEAD_LINES or (layout and not _may_be_settings(layout, head, names)):
             break
     lines = [line.strip() for line in head if line.strip()]
     is_header = len(lines) == 1 and names and all(loose(x) in loose(lines[0]) for x in names)
@@ -118,13 +118,15 @@ def _wait_for_data(texts: Iterator[str], names: Sequence[str]) -> tuple[list[str
     return head, layout
 
 
-def _may_be_settings(layout: Layout, head: Sequence[str]) -> bool:
+def _may_be_settings(layout: Layout, head: Sequence[str], names: Sequence[str]) -> bool:
     """Whether the rows so far, which start with words, could be an instrument's settings."""
     columns = layout.columns
     if columns.kinds[0] is not Kind.TEXT or len(head) - layout.start >= _MOST_SETTINGS:
         return False
     word = head[layout.start].partition(layout.separator)[0].strip()
-    return not columns.headings or lists_channels(columns.names[0]) or " " in word
+    kinds = dict(zip(map(loose, columns.names), columns.kinds, strict=True))
+    has_units = any(kinds.get(loose(name)) is Kind.TEXT for name in names)
+    return not columns.headings or lists_channels(columns.names[0]) or " " in word or has_units
 
 
 def _choose(layout: Layout, channels: int, names: Sequence[str], needs_header: bool) -> list[int]:

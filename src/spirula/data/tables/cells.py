@@ -48,11 +48,12 @@ _NUMBER = re.compile(
     r"(?P<sign>[-+\N{MINUS SIGN}]?)"
     r"(?P<digits>\d+(?:[.,]\d+|\.)?|[.,]\d+"
     rf"|\d{{1,3}}(?P<group>[.,{_SPACED}])\d{{3}}(?:(?P=group)\d{{3}})*(?:(?!(?P=group))[.,]\d+)?)"
-    r"(?P<exponent>[eE][-+\N{MINUS SIGN}]?\d+)?"
+    r"(?P<exponent>(?:[eE][-+\N{MINUS SIGN}]?|D[-+])\d+)?"  # Fortran writes a D
     rf"\s?(?P<unit>{_UNIT})?"
 )
 _MAY_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_ZEROS = str.maketrans("123456789", "0" * 9)
+_NARROW = {ord(char) + 0xFEE0: char for char in "+-.,0123456789"}  # from East Asian full width
+_ZEROS = _NARROW | str.maketrans("123456789", "0" * 9)
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _OTHER_MARK = {".": ",", ",": "."}
 
@@ -126,7 +127,7 @@ def to_number(cell: str, mark: str | None = ".", unit: str = "", grouped: bool =
         return plain[0]
     if (truth := _TRUTHS.get(cell.strip().lower())) is not None:
         return truth
-    number = _NUMBER.fullmatch(cell.strip())
+    number = _NUMBER.fullmatch(cell.strip().translate(_NARROW))
     if not number or number["unit"] not in (None, unit):
         if kind_of(cell) in (Kind.EMPTY, Kind.GAP) and "inf" not in cell.lower():
             return math.nan
@@ -141,6 +142,6 @@ def to_number(cell: str, mark: str | None = ".", unit: str = "", grouped: bool =
         )
     plain = re.sub(f"[{other}{_SPACED}]", "", digits).replace(",", ".")
     text = f"{number['sign']}{plain}{number['exponent'] or ''}".replace("\N{MINUS SIGN}", "-")
-    if math.isinf(value := float(text)):
+    if math.isinf(value := float(text.replace("D", "e"))):
         raise ValueError("it must be a plain, finite number")
     return value

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ def to_seconds(columns: Sequence[Any], dotted_clock: bool = False) -> tuple[Bloc
     if dotted_clock:
         parts[-1] = parts[-1].str.replace(r"^(\d\d?)\.(\d\d)\.(\d\d)$", "$1:$2:$3")
     for text in [*(a + " " + b for a, b in itertools.permutations(parts, 2)), parts[0]]:
-        if match := next(filter(None, map(_PARTS.fullmatch, text.head(100))), None):
+        matches = filter(None, map(_PARTS.fullmatch, text.head(100)))
+        if match := max(matches, key=lambda match: bool(match["clock"]), default=None):
             break
     else:
         return np.full((len(text), 2), np.nan), None
@@ -41,6 +43,9 @@ def to_seconds(columns: Sequence[Any], dotted_clock: bool = False) -> tuple[Bloc
         formats = ["%Y-%m-%d " + _clock_format("0:" * is_short + clock)]
     else:
         ending = match["gap"] + _clock_format(clock) if clock else ""
+        if clock and not text.str.contains(":", literal=True).all():  # midnight has been left out
+            midnight = datetime(2000, 1, 1).strftime(re.sub(r"%\.f|%#z", "", ending))
+            text = text.str.replace(r"^[^:]+$", "${0}" + midnight)
         formats = [date + ending for date in _date_formats(match["date"])]
     if text.str.len_bytes().n_unique() == 1:  # Polars is much faster on fields of a fixed width
         digits = len("".join(re.findall(r":\d\d[.,](\d+)", clock)))

@@ -21,6 +21,7 @@ from spirula.data.tables.table import Columns
 
 _SEPARATORS = "\t;|, "  # a table of one column counts as separated by tabs
 _SAMPLED_CELLS = 200
+_SPOILT_NUMBER = re.compile(r"(?<![\w.])\d+[.,]\d+\W*$")
 
 
 @dataclass(frozen=True)
@@ -132,10 +133,18 @@ def _lay_out(lines: Sequence[str], separator: str, labelled: bool) -> Layout | N
     first = _find_start(body, kinds, labelled)
     if first is None:
         return None
-    data, start = body[first:], body[first].start
-    above = [row for row in rows if row.start < start]
+    above = [row for row in rows if row.start < body[first].start]
     headings = _find_headings(above, kinds, separator, labelled)
-    cells = data[0].cells
+    if headings and not labelled and names.is_marker(headings[0][0]):
+        # Words in such a column do not make a row a setting or a footer.
+        worded = [Kind.TEXT, *kinds[1:]]
+        top = next((n for n, row in enumerate(body) if row.cells == headings[0]), first)
+        below = [n for n in range(top + 1, len(body)) if _is_data(body[n].cells, worded, False)]
+        if any(is_note(body[n].cells, kinds, False) for n in below if n < below[-1] - 8):
+            kinds, first = worded, below[0]
+    data, start, cells = body[first:], body[first].start, body[first].cells
+    if headings and len(headings[0]) == len(cells) - 1 and _has_row_name(data[0]):
+        headings = [["", *row] for row in headings]
     if headings and separator == " " and kinds[:2] == [Kind.TIME] * 2:  # the two may share a name
         headings = [row[:1] * (len(row) == len(cells) - 1) + row for row in headings]
     width = max(len(headings[0]) if headings else len(cells), len(cells) * labelled)
@@ -176,6 +185,11 @@ def _rows(lines: Sequence[str], separator: str) -> Iterator[_Row]:
         if any(map(str.strip, cells)):
             yield _Row(start, lines[start].strip(), cells)
         start = reader.line_num  # type: ignore[attr-defined]
+
+
+def _has_row_name(row: _Row) -> bool:
+    """R's `write.table` starts each row with its number in quotes, and gives that no heading."""
+    return re.match(r'"\d+"\W[^"]', row.line) is not None
 
 
 def _has_values(row: _Row) -> bool:
@@ -247,6 +261,8 @@ def _is_data(cells: Sequence[str], kinds: Sequence[Kind], labelled: bool) -> boo
             gaps += found is Kind.GAP and not re.match(r"(?i) *(-+ *$|err|over)", text)
             words += found in (Kind.TEXT, Kind.TIME)
     if kinds[0] in VALUES and kind_of(cells[0]) is Kind.TEXT:
+        if _SPOILT_NUMBER.search(cells[0]) and not labelled:  # to be refused, and not dropped
+            return values == sum(kind in VALUES for kind in kinds[1:]) > 0
         if not (labelled and values):
             return False
         words -= 1

@@ -25,6 +25,7 @@ _IDENTIFIER = re.compile(
     r"|(sample|subject|patient|participant|user|trial|run|row|record|series|case|file)(id|name)?"
     r"|date|time|timestamp|notes?|comments?|remarks?|fold|split|session"
 )
+_MARKER = re.compile(r"(.*[\W_])?(id|marker|mark|event|flag|status|state|tag|mode|code|label)s?")
 _CHANNELS = re.compile(r"source|channels?|signals?")
 
 
@@ -46,6 +47,11 @@ def is_label(name: str) -> bool:
 def is_identifier(name: str) -> bool:
     """Whether a column tells sequences apart or describes them, and so holds no sample."""
     return _IDENTIFIER.fullmatch(loose(name)) is not None
+
+
+def is_marker(name: str) -> bool:
+    """Whether a column may well have words among its numbers."""
+    return _MARKER.fullmatch(loose(name)) is not None
 
 
 def lists_channels(name: str) -> bool:

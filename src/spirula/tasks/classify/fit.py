@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import tempfile
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -186,6 +187,11 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
             "examples, so they look like quantities, not classes. In a table, the label is the "
             "first column, or the one named 'label'."
         )
+    if twins := _spelt_twice(counts):
+        raise SpirulaError(
+            f"{data} has the labels {twins[0]!r} and {twins[1]!r}. Spell them alike if they are "
+            "one class, and otherwise rename one."
+        )
     if len(training) >= 20 and len(counts) > 0.8 * len(training):
         raise SpirulaError(
             f"{data} has {len(counts)} labels for {len(training)} examples, so they are not "
@@ -198,6 +204,17 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
     if share is None:
         share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= MANY)
     return _split(training, share, options.seed)
+
+
+def _spelt_twice(counts: Counter[str]) -> tuple[str, str] | None:
+    """Two labels that are one word, but for capitals or a full stop. Codes such as Aa are not."""
+    for label in counts:
+        word = unicodedata.normalize("NFKC", label).rstrip(".")
+        if len(word) >= 3 and word.isalpha():
+            forms = {word.lower(), word.upper(), word.title()}
+            if word in forms and (others := (forms - {label}) & counts.keys()):
+                return min(others), label
+    return None
 
 
 def _are_quantities(counts: Counter[str]) -> bool:
