@@ -22,10 +22,10 @@ COMMANDS = {
     "fit signal": f"fit signal rig.csv --input u --target y {FIT} signal",
     "run, on a signal": "run first/signal rig.csv --out y.csv --overwrite",
     "fit classify": f"fit classify shapes.csv {FIT} classify",
-    "run, on sequences": "run first/classify shapes.csv",
+    "run, on sequences": "run first/classify shapes.csv --out y.csv --overwrite",
     "fit text": f"fit text book.txt {FIT} text",
     "run, on a prompt": "run first/text --prompt The --tokens 2",
-    "fit fewshot": f"fit fewshot classes {FIT} fewshot",
+    "fit fewshot": f"fit fewshot classes.npz {FIT} fewshot",
     "fit policy": f"fit policy bandit {FIT} policy",
 }
 
@@ -36,9 +36,7 @@ def write_inputs(folder: Path) -> None:
     shapes = np.column_stack([np.arange(60) % 3, random.normal(size=(60, 200))])
     np.savetxt(folder / "shapes.csv", shapes, "%.7g", ",")
     (folder / "book.txt").write_text(README.read_text(encoding="utf-8") * 8, encoding="utf-8")
-    (folder / "classes").mkdir()
-    for label in range(30):
-        np.save(folder / "classes" / f"{label}.npy", random.normal(size=(20, 16)))
+    np.savez(folder / "classes.npz", x=random.normal(size=(600, 16)), y=np.arange(600) % 30)
 
 
 def first_and_later(arguments: list[str], folder: Path) -> list[float]:
@@ -49,7 +47,7 @@ def first_and_later(arguments: list[str], folder: Path) -> list[float]:
             if command[-2] == "--out":
                 command[-1] = f"{turn}/{command[-1]}"
             settings, start = os.environ | {"SPIRULA_CACHE_DIR": cache}, time.perf_counter()
-            subprocess.run(command, env=settings, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(command, env=settings, cwd=folder, check=True, capture_output=True)
             times.append(time.perf_counter() - start)
     return times
 
@@ -66,7 +64,8 @@ def main() -> None:
         for name, arguments in runs.items():
             times.append(first_and_later(arguments, Path(folder)))
             print_row([name, *(f"{seconds:.1f}" for seconds in times[-1])])
-    print()
+        bare = first_and_later(["-c", "import torch"], Path(folder))[1]
+    print(f"\nOf each, importing torch takes {bare:.1f} s.")
     print_target("The first program, over its later runs", times[0][0] / times[0][1], most=3)
     print_target("The longest first command", max(first for first, _ in times[1:]), most=15)
 

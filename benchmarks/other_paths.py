@@ -1,6 +1,5 @@
 """The paths that no other benchmark takes, each against the best plain alternative."""
 
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,17 +10,24 @@ import numpy as np
 import scipy.signal
 import torch
 import torch.nn.functional as F
-from common import print_machine, print_row, print_target, side_by_side, training_step
+from common import (
+    print_machine,
+    print_row,
+    print_target,
+    run_benchmark,
+    side_by_side,
+    training_step,
+)
 from torch import Tensor, nn
 
 from spirula import (
     RTF,
     AttentionBlock,
     Classifier,
+    LanguageModel,
     SignalModel,
     Stream,
     backend,
-    export_onnx,
     load,
     save,
 )
@@ -84,9 +90,15 @@ def layer_cases(batch: int, time: int, channels: int) -> Iterator[Case]:
     steps = [training_step(Through(block, f), x) for f in (lambda f, x: f(x, lengths), attention)]
     yield f"attention with lengths {tuple(x.shape)}", steps[0], "fused attention", steps[1]
 
-    model = Classifier(channels, "abc", trunc_len=time).eval()
-    logits = torch.no_grad()(partial(model.logits, x, lengths))
-    yield f"classify {tuple(x.shape)}", logits, "plain torch", backend("torch")(lambda: logits())
+    signal, ids = SignalModel(channels, 1, trunc_len=time).eval(), (x[..., 0] > 0).long()
+    classifier = Classifier(channels, "abc", trunc_len=time).eval()
+    for name, predict in {
+        "predict a class": partial(classifier.logits, x, lengths),
+        "predict a signal": partial(signal, x),
+        "score text": partial(LanguageModel(width=channels).eval(), ids[:, :256]),
+    }.items():
+        ours = torch.no_grad()(predict)
+        yield f"{name} {tuple(x.shape)}", ours, "plain torch", backend("torch")(ours)
 
 
 def stream_cases(order: int, steps: int) -> Iterator[Case]:
@@ -116,35 +128,6 @@ def model_cases(folder: Path) -> Iterator[Case]:
         SignalModel(1, 1).load_state_dict(torch.load(folder / "model.pt"))
 
     yield "load a model", partial(load, folder / "model"), "torch.load", plain_load
-    export = partial(export_onnx, model, folder / "model.onnx", overwrite=True)
-    yield (
-        "export",
-        export,
-        "torch.export alone",
-        partial(torch.export.export, model, (torch.zeros(1, 1, 1),)),
-    )
-
-    def python(*arguments: object) -> Call:
-        return partial(
-            subprocess.run, [sys.executable, *map(str, arguments)], check=True, capture_output=True
-        )
-
-    np.savetxt(folder / "2000.csv", np.random.default_rng(0).normal(size=2000), header="u")
-    bare = python("-c", "import torch")
-    yield "spirula --help", python("-m", "spirula", "--help"), "import torch", bare
-    first = "import torch, spirula; spirula.RTF(8, 4, 64)(torch.ones(1, 64, 8))"
-    yield "start-up: a first layer call", python("-c", first), "import torch", bare
-    run = (
-        "run",
-        folder / "model",
-        folder / "2000.csv",
-        "--input",
-        "u",
-        "--out",
-        folder / "y.csv",
-        "--overwrite",
-    )
-    yield "start-up: spirula run", python("-m", "spirula", *run), "import torch", bare
 
 
 def cases(folder: Path) -> Iterator[Case]:
@@ -159,21 +142,15 @@ def main(words: list[str]) -> None:
     """Only the paths whose names have one of `words`, if any are given."""
     print_machine()
     print_row(["path", "Spirula, ms", "alternative", "its ms", "lead"], header=True)
-    leads, added = [], []
+    leads = []
     with tempfile.TemporaryDirectory() as folder:
         for name, ours, other, theirs in cases(Path(folder)):
-            if words and not any(word in name for word in words):
-                ours()  # later paths may read what it writes
-                continue
-            a, b = side_by_side(
-                {"ours": ours, "theirs": theirs}, 0.3 if "start" in name else 0.06
-            ).values()
-            print_row([name, f"{a * 1e3:,.3f}", other, f"{b * 1e3:,.3f}", f"{b / a:.1f}x"])
-            leads += [] if "start-up" in name else [b / a]
-            added += [a - b] if "first layer" in name else []
+            if not words or any(word in name for word in words):
+                a, b = side_by_side({"ours": ours, "theirs": theirs}, 0.05).values()
+                print_row([name, f"{a * 1e3:,.3f}", other, f"{b * 1e3:,.3f}", f"{b / a:.1f}x"])
+                leads.append(b / a)
     print_target("\nLeast lead", min(leads, default=np.nan), least=1)
-    print_target("Seconds that a first layer call adds", max(added, default=np.nan), most=1)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    run_benchmark(lambda: main(sys.argv[1:]))

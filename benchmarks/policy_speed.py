@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 import torch
 import tyro
-from common import print_machine, print_row, print_target, published, side_by_side
+from common import print_machine, print_row, print_target, published, run_benchmark, side_by_side
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -195,4 +195,4 @@ def main(reference: Path, seconds: float = 40) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    run_benchmark(lambda: tyro.cli(main))
