@@ -154,3 +154,15 @@ def test_a_language_model_takes_token_ids(block, tmp_path):
     model, ids = trained(LanguageModel(11, width=8, blocks=2)), torch.randint(11, (2, 300))
     export_onnx(model, tmp_path / "model.onnx", block=block)
     assert_near(streamed(tmp_path / "model.onnx", ids, block), model(ids), 1e-4)
+
+
+@pytest.mark.parametrize("block", [1, 64, None])
+def test_slow_poles_keep_a_float32_state(block, tmp_path):
+    model = RTF.from_coefficients(np.full((2, 1), 1e-3), [1, -0.9999], 2**18).float()
+    x = torch.full((2, 4096 if block == 1 else 64_000, 2), 0.7317)
+    export_onnx(model, tmp_path / "model.onnx", block=block)
+    kinds = {
+        value.type.tensor_type.elem_type for value in onnx.load(tmp_path / "model.onnx").graph.input
+    }
+    assert kinds == {onnx.TensorProto.FLOAT}
+    assert_near(streamed(tmp_path / "model.onnx", x, block), model(x), 1e-5)

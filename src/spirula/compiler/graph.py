@@ -117,19 +117,30 @@ class Delay(Node):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Filter(Node):
-    """w = x / A and y = B w on each channel, computed in `precision`. It remembers the last w."""
+    """w = x / A and y = B w on each channel. It remembers the last w.
+
+    A slow pole makes w far larger than its steps. So with a `precision` of float32, a target keeps
+    w as its distance from a level, which moves to the latest w at least every `SPAN` steps.
+    """
 
     b: Array  # (width, order + 1), in float64
     a: Array  # (width, order), without its leading 1
     precision: torch.dtype = torch.float64
+
+    SPAN = 96
 
     @property
     def order(self) -> int:
         return int(self.a.shape[1])
 
     @property
+    def level_terms(self) -> Array:
+        """(width, 2): B(1) and A(1), which a constant w is multiplied by."""
+        return np.stack([self.b.sum(1), 1 + self.a.sum(1)], axis=1)
+
+    @property
     def state(self) -> dict[str, Memory]:
-        return {"history": Memory((self.order, self.width), self.precision)}
+        return {"history": Memory((self.order, self.width), torch.float64)}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -48,22 +48,16 @@ def _replaced(graph: Graph, new: Mapping[Node, Node]) -> Graph:
     return rewrite(graph, lambda node: new.get(node, node))
 
 
-def narrow_safe_filters(graph: Graph, like: Graph | None = None) -> Graph:
+def narrow_safe_filters(graph: Graph, fewest_terms: int = 0) -> Graph:
     """Run in float32 those filters of a float32 signal that are well enough conditioned for it.
 
-    One that is wide in `like` stays so, or the weights of online learning could go to and fro.
+    A bank with fewer terms is left as it is, for where the test would cost more than it gains.
     """
-    names = like.names.items() if like else ()
-    wide = {name for x, name in names if isinstance(x, Filter) and x.precision == torch.float64}
 
     def narrow(node: Node) -> Node:
-        if (
-            isinstance(node, Filter)
-            and node.dtype == torch.float32
-            and graph.names[node] not in wide
-        ):
+        if isinstance(node, Filter) and node.dtype == torch.float32 and node.a.size >= fewest_terms:
             b, a = torch.from_numpy(node.b), torch.from_numpy(node.a)
-            if ops.safe_in_float32(b, a).all():
+            if ops.state_fits_float32(b, a, node.SPAN):
                 return replace(node, precision=torch.float32)
         return node
 

@@ -1,5 +1,6 @@
 """The ops of rational filters. `reference/` defines them; this file fits them to any input."""
 
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -87,23 +88,35 @@ def safe_in_float32(b: Tensor, a: Tensor) -> Tensor:
     return poles.safe_in_float32(b.cpu(), a.cpu()).to(a.device)
 
 
-def state_fits_float32(b: Tensor, a: Tensor) -> bool:
+def state_fits_float32(b: Tensor, a: Tensor, span: float = math.inf) -> bool:
     """Whether a bank of filters obeys the law with a float32 state, in direct form II.
 
     That form rounds w = x / A, which a tone or an offset can make far larger than the output. So
     at each frequency, that rounding is weighed against the output, over the channels together.
-    The arguments are those of `safe_in_float32`.
+    If w is kept as its distance from a level that follows it every `span` steps, only what it
+    moves in that time is rounded. b is (channels, order + 1), and a is (channels, order).
     """
-    if not safe_in_float32(b, a).all():
-        return False
-    b, a = b.detach().double(), F.pad(a.detach()[:, 1 - b.shape[1] :].double(), (1, 0), value=1.0)
-    top, bottom = (torch.fft.rfft(terms, max(4096, 16 * b.shape[1])).abs() for terms in (b, a))
-    gain = top / bottom
-    broadband = gain.square().mean(1, keepdim=True).sqrt()
-    rounding = b.abs().sum(1, keepdim=True) + a.abs().sum(1, keepdim=True) * gain.maximum(broadband)
+    b, a = b.double(), F.pad(a.double(), (1, 0), value=1.0)
+    size = max(4096, 16 * b.shape[1])
+    even = torch.arange(8, size // 2 + 1).to(b) * (2 * math.pi / size)
+    low = even[0] * 1.25 ** torch.arange(-80, 0).to(b)
+    turns = torch.polar(b.new_ones(()), -torch.arange(b.shape[1]).to(b)[:, None] * low)
+    top, bottom = (
+        torch.cat([terms.to(turns) @ turns, torch.fft.rfft(terms, size)[:, 8:]], dim=1)
+        for terms in (b, a)
+    )
+    if not (bottom.diff().abs() < bottom[:, 1:].abs() / 2).all():
+        return False  # a resonance is narrower than these frequencies are apart
+    gain = (top / bottom).abs()
+    broadband = gain[:, len(low) :].square().mean(1, keepdim=True).sqrt()
+    passed, moved = gain.maximum(broadband), (span * torch.cat([low, even])).clamp(max=1)
+    rounding = (b.abs().sum(1, keepdim=True) + a.abs().sum(1, keepdim=True) * passed) * moved
+    rounding += top[:, :1].abs() + bottom[:, :1].abs() * passed
     # A tone is taken to come with 1% of noise. An offset may come with none.
     gain[:, 1:] = gain[:, 1:].maximum(broadband / 100)
-    return bool(((rounding / bottom).norm(dim=0) <= _MOST_STATE_GAIN * gain.norm(dim=0)).all())
+    return bool(
+        ((rounding / bottom.abs()).norm(dim=0) <= _MOST_STATE_GAIN * gain.norm(dim=0)).all()
+    )
 
 
 _folded_kernel = tuned(

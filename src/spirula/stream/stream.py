@@ -30,6 +30,8 @@ from spirula.stream.shortcut import Shortcut
 Signal = Tensor | NDArray[Any]
 Rows = Sequence[int] | Signal
 
+_FEWEST_NARROW_TERMS = 1024  # a smaller bank of filters is about as fast in float64
+
 
 class Stream:
     """A frozen copy of a model, in evaluation mode, that keeps its own state between calls.
@@ -96,7 +98,7 @@ class Stream:
         model = sequence_model(model)
         new = retrace(model, self._trace)
         with self._lock:
-            graph = passes.narrow_safe_filters(new.graph, like=self._graph)
+            graph = passes.narrow_safe_filters(new.graph, _FEWEST_NARROW_TERMS)
             if graph.structure() == self._graph.structure():
                 self._runner.update(graph)
                 self._graph, self._trace = graph, new
@@ -135,7 +137,8 @@ class Stream:
         self._set_state(state, self.batch_size)
 
     def _build(self, model: nn.Module, new: Trace) -> None:
-        graph, device = passes.narrow_safe_filters(new.graph), device_of(model)
+        graph = passes.narrow_safe_filters(new.graph, _FEWEST_NARROW_TERMS)
+        device = device_of(model)
         runner = make_runner(graph, ROWS, device)
         rest = {name: x[:1] for name, x in runner.get_state().items()}
         check(model, new, runner)

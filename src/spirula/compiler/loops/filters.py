@@ -15,6 +15,7 @@ from spirula.compiler.loops.machine import (
     window,
 )
 from spirula.ops.codegen import (
+    FLOAT32,
     FLOAT64,
     INT32,
     INT64,
@@ -104,7 +105,7 @@ def _mean(machine: Machine, source: View, target: View) -> None:
 
 
 class FilterRoutine(Routine[Filter]):
-    """The terms are b0 to bN, and then a1 to aN."""
+    """The terms are b0 to bN and a1 to aN. In float32, B(1) and A(1) follow, for the level."""
 
     @property
     def _lanes(self) -> int:
@@ -118,60 +119,84 @@ class FilterRoutine(Routine[Filter]):
         )
         return 0 if is_short else self.machine.registers // 4
 
+    @property
+    def _has_level(self) -> bool:
+        return self.node.precision.itemsize == 4
+
     def kernel(self) -> Kernel:
         sizes = self.machine, self.x, self.y, type_of(self.node.precision), self.node.order
         return _long_filter(*sizes, self._block) if self._block else _filter(*sizes)
 
     def weights(self, node: Filter) -> dict[str, Array]:
-        terms = np.concatenate([node.b, node.a], axis=1).T
+        parts = node.b, node.a, node.level_terms
+        terms = np.concatenate(parts[: 2 + self._has_level], axis=1).T
         return {"terms": in_panels(terms, self._lanes, numpy_type(node.precision))}
 
     def pack(self, state: State) -> State:
-        history = state["history"]
-        if not self._block:
-            return {"history": in_panels(history, self._lanes)}
-        history = np.pad(history, ((0, 0), (_ROOM, 2 * self._block), (0, 0)))
-        return {
-            "history": in_panels(history, self._lanes),
-            "position": np.zeros(len(history), np.int32),
-        }
+        history, own, dtype = state["history"], {}, numpy_type(self.node.precision)
+        if self._has_level:
+            own["level"] = in_panels(level := history[:, -1:].astype(dtype), self._lanes)
+            history = history - level
+        if self._block:
+            history = np.pad(history, ((0, 0), (_ROOM, 2 * self._block), (0, 0)))
+            own["position"] = np.zeros(len(history), np.int32)
+        return {"history": in_panels(history, self._lanes, dtype), **own}
 
     def unpack(self, own: State) -> State:
         history = from_panels(own["history"], self.x.width)
-        if not self._block:
-            return {"history": history.copy()}
-        return {"history": window(history, (own["position"] - 1) % _ROOM + 1, self.node.order)}
+        if self._block:
+            history = window(history, (own["position"] - 1) % _ROOM + 1, self.node.order)
+        level = from_panels(own["level"], self.x.width) if self._has_level else 0
+        return {"history": history.astype(np.float64) + level}
 
     def refresh(self, own: State) -> None:
         if self._block and (own["position"] % self._block).any():  # in the midst of a block
-            own["history"][:, :, _ROOM : _ROOM + self.node.order] = in_panels(
-                self.unpack(own)["history"], self._lanes
-            )
-            own["position"][:] = 0
+            for name, values in self.pack(self.unpack(own)).items():
+                own[name][...] = values
+
+
+def _follow(level: Pointer, latest: Value) -> tuple[Value, Value]:
+    """Move a level to the latest w. Returns it and, exactly, how far it has moved."""
+    before = level.load(0, latest.type.lanes)
+    level.store(0, after := flushed(before + latest))
+    return after, after - before
 
 
 @kernel
 def _filter(machine: Machine, source: View, target: View, type: Type, order: int) -> None:
     """w = x / A and y = B w, with the last values of w in registers."""
     x, y = pointer(source.type, "x"), pointer(target.type, "y")
-    terms, history, steps = pointer(type, "terms"), pointer(type, "history"), integer("steps")
-    lanes = machine.lanes(source.width, source.type, type)
-    for j in machine.columns(0, source.width, lanes):
-        own, kept = panel_at(terms, j, 2 * order + 1, lanes), panel_at(history, j, order, lanes)
+    terms, history = pointer(type, "terms"), pointer(type, "history")
+    levels, steps = pointer(type, "level") if type == FLOAT32 else None, integer("steps")
+    lanes, count = machine.lanes(source.width, source.type, type), 2 * order + (3 if levels else 1)
+
+    def run(j: Index, own: Pointer, kept: Pointer) -> None:
+        def term(i: int) -> Value:
+            return own.load(i * lanes, lanes)
+
         past = [variable(kept.load(i * lanes, lanes), "w") for i in range(order)]
+        if levels:
+            level, moved = _follow(levels + j, past[-1].get())
+            for place in past:
+                place.set(place.get() - moved)
+            base, drain = term(count - 2) * level, term(count - 1) * level
         for t in loop(steps, name="t"):
             old = [value.get() for value in past]
-            w = x.load(t * source.pitch + j, lanes).to(type)
+            w, total = x.load(t * source.pitch + j, lanes).to(type), term(order) * old[0]
+            if levels:
+                w, total = w - drain, base + total
             for lag in range(order, 0, -1):  # the latest comes last, as all else waits for it
-                w = w - own.load((order + lag) * lanes, lanes) * old[-lag]
-            total = own.load(order * lanes, lanes) * old[0]
+                w = w - term(order + lag) * old[-lag]
             for lag in range(order - 1, -1, -1):
-                total = total + own.load(lag * lanes, lanes) * (old[-lag] if lag else w)
+                total = total + term(lag) * (old[-lag] if lag else w)
             y.store(t * target.pitch + j, total.to(target.type))
             for place, value in zip(past, [*old[1:], w], strict=True):
                 place.set(value)
         for i, place in enumerate(past):
             kept.store(i * lanes, flushed(place.get()))
+
+    for j in machine.columns(0, source.width, lanes):
+        run(j, panel_at(terms, j, count, lanes), panel_at(history, j, order, lanes))
 
 
 @kernel
@@ -184,6 +209,7 @@ def _long_filter(
     """
     x, y = pointer(source.type, "x"), pointer(target.type, "y")
     terms, history = pointer(type, "terms"), pointer(type, "history")
+    levels = pointer(type, "level") if type == FLOAT32 else None
     position, steps = pointer(INT32, "position"), integer("steps")
     lanes, start = machine.lanes(source.width, source.type, type), position[0].to(INT64)
     zero = constant(0, type.vector(lanes))
@@ -194,11 +220,13 @@ def _long_filter(
 
         def long_sums(at: Value) -> tuple[list[Value], list[Value]]:
             with when(at.equals(0)):
+                moved = _follow(levels + j, read(w, order + _ROOM - 1))[1] if levels else 0
                 for k in loop(order, name="k"):
-                    w.store(k * lanes, flushed(read(w, k + _ROOM)))
+                    w.store(k * lanes, flushed(read(w, k + _ROOM) - moved))
             for i in range(block):
                 w.store((at + (order + i)) * lanes, zero)
-            outputs, feedback = ([variable(zero, "sum") for _ in range(block)] for _ in range(2))
+            firsts = (read(a, order + i) * read(levels + j, 0) if levels else zero for i in (1, 2))
+            outputs, feedback = ([variable(first, "sum") for _ in range(block)] for first in firsts)
             for k in loop(order, name="k"):
                 forward, backward, oldest = (
                     read(b, order - k),
@@ -244,7 +272,7 @@ def _long_filter(
                     finish(first + phase, at + phase, output.get(), back.get())
 
     for j in machine.columns(0, source.width, lanes):
-        own = panel_at(terms, j, 2 * order + 1, lanes)
+        own = panel_at(terms, j, 2 * order + (3 if levels else 1), lanes)
         kept = panel_at(history, j, order + _ROOM + 2 * block, lanes)
         run(j, own, own + order * lanes, kept, kept + (order + _ROOM) * lanes)
     position[0] = ((start + steps) % _ROOM).to(INT32)

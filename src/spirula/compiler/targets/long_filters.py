@@ -41,11 +41,11 @@ class LongFilter(Program):
         if x.shape[1] < _SHORTEST_BLOCK:
             return super().__call__(inputs, dtype)
         ((name, history),) = self.get_state().items()
-        past, outputs = torch.from_numpy(history), []
+        past, outputs = torch.from_numpy(history).to(self._impulse_responses()[0].dtype), []
         for block in x.to(past.dtype).split(_LONGEST_BLOCK, dim=1):
             y, past = self._by_fft(block, past)
             outputs.append(y)
-        self.set_state({name: past.numpy()}, len(x))
+        self.set_state({name: past.double().numpy()}, len(x))
         return [
             (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)).to(self._node.dtype)
         ]
@@ -60,15 +60,15 @@ class LongFilter(Program):
 
     def _impulse_responses(self) -> list[Tensor]:
         if not self._responses:
-            node, a = self._node, torch.from_numpy(self._node.a)
+            node, b, a = self._node, torch.from_numpy(self._node.b), torch.from_numpy(self._node.a)
             one, length = F.pad(a.new_ones(len(a), 1), (0, node.order)), node.order + _LONGEST_BLOCK
-            response, inverse = (
-                ops.impulse_response(b, a, length) for b in (torch.from_numpy(node.b), one)
-            )
+            response, inverse = (ops.impulse_response(top, a, length) for top in (b, one))
+            is_narrow = node.precision == torch.float32 and ops.state_fits_float32(b, a)
+            dtype = torch.float32 if is_narrow else torch.float64
             tail = inverse.abs().flip(1).cumsum(1).amax(0)
-            reach = int((tail > torch.finfo(node.precision).eps).sum()) + node.order
+            reach = int((tail > torch.finfo(dtype).eps).sum()) + node.order
             parts = F.pad(a, (1, 0), value=1.0), response, inverse[:, :reach]
-            self._responses = [part.to(node.precision).contiguous() for part in parts]
+            self._responses = [part.to(dtype).contiguous() for part in parts]
         return self._responses
 
 

@@ -1,6 +1,6 @@
 """A graph as an ONNX model: standard real operators, with the state passed in and out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -226,75 +226,90 @@ class _Writer:
         return op("Cast", op("Div", sums, self.reshape(counts, 0, 0, 1)), to=TensorProto.FLOAT)
 
     def filter(self, node: nodes.Filter, x: str) -> str:
+        """Its state is the history of w and then, where float32 needs one, the level."""
         op, kind, dtype = self.op, _kind(node.precision), numpy_type(node.precision)
-        state, x = self.read_state(node.order, node.width, kind=kind), op("Cast", x, to=kind)
+        b, a = torch.from_numpy(node.b), torch.from_numpy(node.a)
+        has_level = kind == TensorProto.FLOAT and not ops.state_fits_float32(b, a)
+        state = self.read_state(node.order + has_level, node.width, kind=kind)
+        x, gains = op("Cast", x, to=kind), node.level_terms.T.astype(dtype) if has_level else None
         if self.block == 1:
 
             def weighted(values: str, terms: Array) -> str:
-                return op(
-                    "ReduceSum",
-                    op("Mul", values, self.constant(terms.T[::-1], dtype)),
-                    self.ints(1),
-                )
+                products = op("Mul", values, self.constant(terms.T[::-1], dtype))
+                return op("ReduceSum", products, self.ints(1))
 
-            w = op("Concat", state, op("Sub", x, weighted(state, node.a)), axis=1)
+            def one_step(past: str, x: str) -> tuple[str, str]:
+                w = op("Concat", past, op("Sub", x, weighted(past, node.a)), axis=1)
+                return w, weighted(w, node.b)
+
+            w, y = self.about_level(one_step, gains, state, x)
             self.write_state(state, self.cut(w, 1, 1))
-            return op("Cast", weighted(w, node.b), to=TensorProto.FLOAT)
+            return op("Cast", y, to=TensorProto.FLOAT)
 
         # The products below would carry a NaN into the past, so it goes around them.
         spoiled = op("CumSum", op("Sub", x, x), self.constant(1, "i8"))
-        x = op(
-            "Where",
-            op("IsNaN", op("Cast", spoiled, to=TensorProto.FLOAT)),
-            self.constant(0, dtype),
-            x,
-        )
-        y, w = self.filter_blocks(
-            node, *(op("Transpose", value, perm=[2, 1, 0]) for value in (state, x))
-        )
-        w = op("Concat", state, op("Add", w, spoiled), axis=1)
-        self.write_state(state, self.cut(w, 1, self.time))
+        is_spoiled = op("IsNaN", op("Cast", spoiled, to=TensorProto.FLOAT))
+        x = op("Where", is_spoiled, self.constant(0, dtype), x)
+        turned = (op("Transpose", value, perm=[2, 1, 0]) for value in (state, x))
+        after, y = self.filter_blocks(node, gains, *turned)
+        self.write_state(state, op("Add", after, self.cut(spoiled, 1, -1)))
         return op("Cast", op("Add", y, spoiled), to=TensorProto.FLOAT)
 
-    def filter_blocks(self, node: nodes.Filter, past: str, x: str) -> list[str]:
-        """y and w, (batch, time, channels), from the history and x, (channels, time, batch)."""
-        op, size, kind = (
-            self.op,
-            min(_accurate_block(node), self.block or _END),
-            _kind(node.precision),
+    def about_level(
+        self, run: Callable[[str, str], tuple[str, str]], gains: Array | None, state: str, x: str
+    ) -> tuple[str, str]:
+        """`run` gives all of w, and y, from the history and x. A level ends the state and w."""
+        if gains is None:
+            return run(state, x)
+        op, before = self.op, self.cut(state, 1, -1)
+        level = op("Add", before, self.cut(state, 1, -2, -1))
+        past = op("Sub", self.cut(state, 1, 0, -1), op("Sub", level, before))
+        w, y = run(past, op("Sub", x, op("Mul", level, gains[1])))
+        return op("Concat", w, level, axis=1), op("Add", y, op("Mul", level, gains[0]))
+
+    def filter_blocks(
+        self, node: nodes.Filter, gains: Array | None, state: str, x: str
+    ) -> tuple[str, str]:
+        """The next state and y, from the state and x as (channels, time, batch)."""
+        op, size = self.op, min(_accurate_block(node), self.block or _END)
+        step, gains = (
+            self.constant(_block_map(node, size)),
+            gains if gains is None else gains[..., None, None],
         )
-        step = self.constant(_block_map(node, size))
         missing = op("Mod", op("Neg", self.time), self.ints(size))
         x = op("Pad", x, op("Concat", self.ints(0, 0, 0, 0), missing, self.ints(0), axis=0))
 
-        def advance(past: str, inputs: str) -> tuple[str, str]:
+        def product(past: str, inputs: str) -> tuple[str, str]:
             both = op("MatMul", step, op("Concat", past, inputs, axis=1))
-            return self.cut(op("Concat", past, self.cut(both, 1, size), axis=1), 1, size), both
+            return op("Concat", past, self.cut(both, 1, size), axis=1), self.cut(both, 1, 0, size)
 
+        def advance(w: str, inputs: str) -> tuple[str, str]:
+            return self.about_level(product, gains, self.cut(w, 1, size), inputs)
+
+        w = op("Pad", state, self.ints(0, size, 0, 0, 0, 0))
         if self.block and self.block <= _MOST_UNROLLED * size:
             parts = []
             for start in range(0, self.block, size):
-                past, both = advance(past, self.cut(x, 1, start, start + size))
-                parts.append(op("Unsqueeze", both, self.ints(0)))
-            blocks = op("Concat", *parts, axis=0)
+                w, y = advance(w, self.cut(x, 1, start, start + size))
+                parts.append(y)
+            y = op("Transpose", op("Concat", *parts, axis=1), perm=[2, 1, 0])
         else:
-            shape = op(
-                "Concat", self.ints(node.width, -1, size), self.cut(self.sizes, 0, 0, 1), axis=0
-            )
-            x = op("Transpose", op("Reshape", x, shape), perm=[1, 0, 2, 3])
+            shape = self.ints(node.width, -1, size), self.cut(self.sizes, 0, 0, 1)
+            x = op("Transpose", op("Reshape", x, op("Concat", *shape, axis=0)), perm=[1, 0, 2, 3])
             outer, self.nodes, given = self.nodes, [], (self.name(), self.name())
             starts, ends = [
-                [helper.make_tensor_value_info(n, kind, [None] * 3) for n in names]
+                [helper.make_tensor_value_info(n, _kind(node.precision), [None] * 3) for n in names]
                 for names in (given, advance(*given))
             ]
             body, self.nodes = helper.make_graph(self.nodes, "block", starts, ends), outer
-            blocks = self.several(2, "Scan", past, x, body=body, num_scan_inputs=1)[1]
-        halves = self.cut(blocks, 2, 0, size), self.cut(blocks, 2, size)
-        joined = (
-            self.reshape(op("Transpose", half, perm=[3, 0, 2, 1]), 0, -1, node.width)
-            for half in halves
-        )
-        return [self.cut(values, 1, 0, self.time) for values in joined]
+            w, blocks = self.several(2, "Scan", w, x, body=body, num_scan_inputs=1)
+            y = self.reshape(op("Transpose", blocks, perm=[3, 0, 2, 1]), 0, -1, node.width)
+        # The last block may have run past the last step.
+        used = op("Sub", self.ints(size), missing)
+        after = self.cut(w, 1, used, op("Add", used, self.ints(node.order)))
+        if gains is not None:
+            after = op("Concat", after, self.cut(w, 1, -1), axis=1)
+        return op("Transpose", after, perm=[2, 1, 0]), self.cut(y, 1, 0, self.time)
 
     def recur(self, node: nodes.Recurrent, x: str) -> str:
         op, gates, is_lstm = self.op, node.inputs[0], node.cell == "lstm"
