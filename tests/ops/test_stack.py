@@ -106,6 +106,24 @@ def test_the_reference_gives_the_moments():
         assert_near(ours, theirs, 1e-5)
 
 
+@pytest.mark.parametrize("options", [CLASSIFIER, {**TANH, "norm": "batch"}])
+@pytest.mark.parametrize("batch", [1, 3])
+@torch.no_grad()
+def test_frozen_norms(options, batch, threads, monkeypatch):
+    threads(2)
+    monkeypatch.setattr(launcher, "_CYCLES_PER_THREAD", 1)
+    model, calls, fuse = make(**options), [], ops.block_stack
+    x, lengths = torch.randn(batch, 601, model.in_channels), torch.tensor([599, 0, 20][:batch])
+    model(3 * x + 1)
+    before = copy.deepcopy(model.eval().state_dict())
+    expected = unfused(model)(x.double(), lengths)
+    monkeypatch.setattr(ops, "block_stack", lambda *a: calls.append(a) or fuse(*a))
+    assert_near(model(x, lengths), expected, 2e-5)
+    (given,) = calls
+    assert_near(reference.block_stack(*given)[0], expected, 2e-5)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
 def test_the_stack_is_exactly_causal():
     model, x = make(**SIGNAL), torch.randn(1, 700, 1)
     before, x[0, 650] = model(x), torch.nan

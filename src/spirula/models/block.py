@@ -159,15 +159,21 @@ class Block(Residual):
         }
         if len(forms) != 1 or (shared := forms.pop()) is None:
             return None
-        form = ops.StackForm(*shared)
-        result = ops.block_stack(x, form, ops.StackWeights(first, last, weights), lengths, carried)
+        form, frozen = ops.StackForm(*shared), None
+        norms = [block.normalize for block in blocks] if form.batch_norm else []
+        if any(norm.training != norms[0].training for norm in norms):
+            return None
+        if norms and not norms[0].training:
+            frozen = torch.stack([torch.stack([norm.mean, norm.variance]) for norm in norms])
+        stack = ops.StackWeights(first, last, weights)
+        result = ops.block_stack(x, form, stack, lengths, carried, frozen)
         if result is None:
             return None
         y, moments = result
         if moments is not None:
             found = iter(moments.to(y.dtype).flatten(0, 1).unbind())
-            for block in blocks:
-                block.normalize.track(next(found), next(found))
+            for norm in norms:
+                norm.track(next(found), next(found))
         return y
 
     def _add_weights(self, weights: list[Tensor]) -> tuple[Any, ...] | None:
@@ -180,9 +186,7 @@ class Block(Residual):
             return None
         weights += _own(rtf, "denominator", "budget", "numerator", "direct")
         if norm is not None:
-            if not (
-                is_plain(norm, Norm) and norm.kind == "batch" and norm.training and self.prenorm
-            ):
+            if not (is_plain(norm, Norm) and norm.kind == "batch" and self.prenorm):
                 return None
             weights += _own(norm, "weight", "bias")
         for name in ("mix",) if is_glu else ("project", "mix"):

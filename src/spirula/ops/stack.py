@@ -24,6 +24,7 @@ def block_stack(
     weights: StackWeights,
     lengths: Tensor | None = None,
     carried: Tensor | None = None,
+    frozen: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None] | None:
     """Residual blocks on x (batch, time, channels).
 
@@ -31,13 +32,15 @@ def block_stack(
         carried: float64 (batch, blocks, 2, order, width), with each filter's last inputs and then
             its last outputs. The rows go on from it, and it is updated in place. No gradient flows
             through it. Without it, or where it is zero, they start from rest.
+        frozen: (blocks, 2, width), each norm's mean and variance in the place of the batch's. The
+            kernels take it only where no gradient is recorded.
 
     Returns:
-        The output, with zeros in the padding, and the mean and variance (blocks, 2, width) of any
-        norms' inputs. It is None if no kernel suits the arguments, as single ops are then faster.
+        The output, with zeros in the padding, and the mean and variance (blocks, 2, width) that any
+        norms measured. It is None if no kernel suits the arguments, as single ops are then faster.
     """
     flat = [*weights.first, *weights.last, *weights.blocks]
-    if (plan := _plan(x, form, weights, flat)) is None:
+    if (plan := _plan(x, form, weights, flat, frozen is not None)) is None:
         return None
     layout, past = plan.shape.step.layout, None
     if carried is not None:
@@ -49,13 +52,18 @@ def block_stack(
         )
     expect(lengths=(lengths, x.shape[:1]))
     run = Run(plan, lengths, past)
+    if frozen is not None:
+        expect(frozen=(frozen, (plan.sizes.blocks, 2, layout.width)))
+        run.moments().copy_(frozen)
     y = _Stack.apply(run, x, *flat) if torch.is_grad_enabled() else run.forward(x, flat)[0]  # type: ignore[no-untyped-call]
     if carried is not None and run.latest is not None:
         carried.copy_(run.latest[..., : layout.width])
-    return y, run.moments() if form.batch_norm else None
+    return y, run.moments() if plan.shape.measures else None
 
 
-def _plan(x: Tensor, form: StackForm, weights: StackWeights, flat: list[Tensor]) -> Plan | None:
+def _plan(
+    x: Tensor, form: StackForm, weights: StackWeights, flat: list[Tensor], is_frozen: bool
+) -> Plan | None:
     dtype = x.dtype
     if (
         torch.compiler.is_compiling()
@@ -63,7 +71,7 @@ def _plan(x: Tensor, form: StackForm, weights: StackWeights, flat: list[Tensor])
         or dtype not in (torch.float32, torch.float64)
         or torch.is_autocast_enabled("cpu")
         or x.dim() != 3
-        or (form.batch_norm and process_count() > 1)
+        or (torch.is_grad_enabled() if is_frozen else form.batch_norm and process_count() > 1)
         or {w.dtype for w in flat} != {dtype}
         or not all(map(Tensor.is_contiguous, flat))
     ):
@@ -77,7 +85,14 @@ def _plan(x: Tensor, form: StackForm, weights: StackWeights, flat: list[Tensor])
         (len(weights.first), len(weights.last)),
     )
     plan = plan_for(
-        form, dtype, blocks, ends, sizes, torch.is_grad_enabled(), torch.get_num_threads()
+        form,
+        dtype,
+        blocks,
+        ends,
+        sizes,
+        torch.is_grad_enabled(),
+        is_frozen,
+        torch.get_num_threads(),
     )
     # Kernels check no bounds.
     fits = [w.shape for w in flat] == plan.weight_shapes and (weights.first or x.shape[2] == width)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spirula.ops.reference import filters
 from spirula.ops.reference.masks import clear_padding
-from spirula.ops.reference.norms import batch_norm
+from spirula.ops.reference.norms import EPSILON, batch_norm
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "glu": F.glu,
@@ -25,7 +25,7 @@ class StackForm(NamedTuple):
         activations: the step function is a Linear and then an activation, for each of these.
         gelu: whether a GELU comes before the first Linear.
         rests: whether the step function's value at zero is taken off, so that zero gives zero.
-        batch_norm: whether the filters' input is normalised by the batch's statistics.
+        batch_norm: whether the filters' input is normalised by batch norm.
         bidirectional, ceiling, period: as in `RTF`, whose constraint is "stable".
     """
 
@@ -62,18 +62,23 @@ def block_stack(
     weights: StackWeights,
     lengths: Tensor | None,
     past: Tensor | None = None,
+    frozen: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the mean and variance (norms, 2, width) of each norm's input.
 
     `past` (batch, blocks, 2, order, width) has the last inputs and then the last outputs of each
-    filter before x, the oldest first. Without it they are zeros.
+    filter before x, the oldest first. Without it they are zeros. `frozen` has moments that take
+    the place of the batch's.
     """
     x = clear_padding(x, lengths)
     x = F.linear(x, *weights.first) if weights.first else x
     moments, rest = [x.new_empty(0, 2, x.shape[2])], iter(weights.blocks)
     for block in range(len(weights.blocks) // form.weights_per_block):
         y, own = x, [next(rest) for _ in range(4)]
-        if form.batch_norm:
+        if frozen is not None:
+            mean, variance = frozen[block]
+            y = F.batch_norm(x.mT, mean, variance, next(rest), next(rest), eps=EPSILON).mT
+        elif form.batch_norm:
             y, found = batch_norm(x, next(rest), next(rest), lengths)
             moments.append(found[None])
         y = _filter(y, form, own, lengths, None if past is None else past[:, block])

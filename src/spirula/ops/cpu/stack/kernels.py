@@ -148,7 +148,7 @@ def run_forward(shape: Shape, bits: frozenset[int]) -> None:
     width, pitch, sizes = job.layout.width, job.pitch, job.sizes
 
     def take_moments(block: Index, x: Pointer, size: Value) -> None:
-        if shape.normed:
+        if shape.measures:
             with when(job.blocks > block):
                 add_moments(job.layout)(x, x, job.own.sums(job.in_group(block)), size)
 

@@ -17,6 +17,7 @@ class Shape(NamedTuple):
     step: Step
     order: int
     normed: bool
+    measures: bool  # whether the norms take the batch's moments, and not given ones
 
     @property
     def planes(self) -> int:

@@ -59,7 +59,8 @@ def add_input_gradient(layout: Layout) -> None:
 def finish_norm(shape: Shape, is_backward: bool) -> None:
     """From every group's sums over `count` steps to a block's terms.
 
-    Forward also keeps the mean and the variance, and backward writes the weights' gradients.
+    Forward also keeps the mean and the variance, or reads given ones. Backward writes the weights'
+    gradients.
     """
     call, block, count = Call(shape), integer("block"), maximum(1, integer("count")).to(FLOAT64)
     (dtype, width), pitch, first = call.layout, call.layout.pitch, shape.first_weight(block, "norm")
@@ -70,7 +71,7 @@ def finish_norm(shape: Shape, is_backward: bool) -> None:
             for row, total in enumerate(totals):
                 total += call.own.sums(group * call.sizes.blocks + block)[row * pitch + j]
         level, product = (total.get() / count for total in totals)
-        if not is_backward:
+        if shape.measures and not is_backward:
             moments[j], moments[width + j] = level, maximum(0.0, product - level * level)
         mean, scale = moments[j], 1.0 / (moments[width + j] + EPSILON).sqrt()
         gain = call.weight(first)[j].to(FLOAT64) * scale

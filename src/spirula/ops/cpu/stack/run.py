@@ -40,16 +40,17 @@ class Plan:
         sizes: the batch, the time, the input's channels, the width, the order and the output's
             channels.
         keeps: without it, all blocks share one block's memory, and there is no backward pass.
+        is_frozen: the norms' moments are given.
     """
 
     def __init__(
         self, form: StackForm, dtype: torch.dtype, blocks: int, ends: tuple[int, int],
-        sizes: tuple[int, ...], keeps: bool, most_threads: int,
+        sizes: tuple[int, ...], keeps: bool, is_frozen: bool, most_threads: int,
     ) -> None:  # fmt: skip
         batch, time, inputs, width, order, outputs = sizes
         layout, self.form, self.dtype, self.ends = Layout(type_of(dtype), width), form, dtype, ends
         step = Step(layout, form.activations, form.gelu, form.rests, 1 + form.bidirectional)
-        self.shape = shape = Shape(step, order, form.batch_norm)
+        self.shape = shape = Shape(step, order, form.batch_norm, form.batch_norm and not is_frozen)
         self.output_shape, self.lengths = (
             (batch, time, outputs),
             torch.full((batch,), time, device="cpu"),
@@ -58,12 +59,12 @@ class Plan:
         work = blocks * batch * time * layout.pitch * (width + order + 16)
         threads = min(most_threads, threads_for(work * dtype.itemsize / HOST.vector_bytes))
         rows = split(batch, min(batch, threads))
-        is_causal = not (form.bidirectional or form.batch_norm)
+        is_causal = not (form.bidirectional or shape.measures)
         depth = min(threads // len(rows), blocks) if is_causal else 1
         self.block_jobs = split(blocks, threads)
         self.waves = [
             [(index, group, *own, *part) for index, (part, (group, own)) in enumerate(jobs)]
-            for wave in _waves(time, blocks, depth, form.batch_norm)
+            for wave in _waves(time, blocks, depth, shape.measures)
             for jobs in [itertools.product(wave, enumerate(rows))]
         ]
 
@@ -120,13 +121,13 @@ class Plan:
 plan_for = functools.lru_cache(maxsize=256)(Plan)
 
 
-def _waves(time: int, blocks: int, depth: int, is_normed: bool) -> list[list[tuple[int, ...]]]:
+def _waves(time: int, blocks: int, depth: int, measures: bool) -> list[list[tuple[int, ...]]]:
     """The ranges of time and of stages that may run together, in the order of forward's launches.
 
     With fewer rows than threads, each thread takes some of the blocks, and follows the one before
     it through time.
     """
-    if is_normed:
+    if measures:
         return [[(0, time, stage, stage + 1)] for stage in range(blocks + 2)]
     cuts = [0, *(1 + blocks * part // depth for part in range(1, depth)), blocks + 2]
     pieces = split(time, _TURNS * depth if depth > 1 else 1, _SPAN // 3)
@@ -180,7 +181,10 @@ class Run:
         work = (run_backward if is_backward else run_forward)(plan.shape, self.bits)
         for jobs in reversed(plan.waves) if is_backward else plan.waves:
             launch(work, shared, jobs)
-            if plan.shape.normed and 0 <= (block := jobs[0][-2] - is_backward) < plan.sizes.blocks:
+            if (
+                plan.shape.measures
+                and 0 <= (block := jobs[0][-2] - is_backward) < plan.sizes.blocks
+            ):
                 finish_norm(plan.shape, is_backward).run(*call, block, self.count)
 
     def forward(self, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -188,6 +192,9 @@ class Run:
         plan, table = self.plan, self._table(weights)
         call = self._call(table, self.memory)
         launch(make_filters(plan.shape), call, plan.block_jobs)
+        if plan.shape.normed and not plan.shape.measures:
+            for block in range(plan.sizes.blocks):
+                finish_norm(plan.shape, False).run(*call, block, self.count)
         self.bits = frozenset(
             ctypes.string_at(self.memory.data_ptr() + self.at.bits, plan.sizes.blocks)
         )
