@@ -101,7 +101,7 @@ def load(folder: Location, *, external: nn.Module | None = None) -> nn.Module:
         raise SpirulaError(f"{folder} cannot be loaded: {error}") from error
 
 
-class _Unfilled(TorchFunctionMode):
+class Unfilled(TorchFunctionMode):
     """Skips starting values, which on the meta device take a second to import their code."""
 
     def __torch_function__(
@@ -122,7 +122,7 @@ def _assemble(
                 own.data = own.data.to(tensors[name].dtype)
         model.load_state_dict(tensors)  # in place, so that tied weights stay tied
         return model
-    with torch.device("meta"), _Unfilled():  # nothing is allocated for sizes that the weights lack
+    with torch.device("meta"), Unfilled():  # nothing is allocated for sizes that the weights lack
         model = build(blueprint, external)
     model.load_state_dict(tensors, assign=True)
     return model

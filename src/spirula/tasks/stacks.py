@@ -7,6 +7,7 @@ import torch
 from spirula.data.memory import check_memory
 from spirula.errors import SpirulaError
 from spirula.models import SNAIL
+from spirula.models.folder import Unfilled
 from spirula.ops import process_count
 from spirula.training.devices import choose_device, device_of, mixed_precision
 from spirula.training.options import Precision
@@ -27,7 +28,7 @@ def build_snail(device: str, steps: int, *arguments: Any, **named: Any) -> SNAIL
     Its sizes come from the user's text, so it is first built without any memory.
     """
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), Unfilled():
             outline = SNAIL(*arguments, **named)
     except RuntimeError as error:
         if "overflow" not in str(error):

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.signal
 import torch
 from torch import Tensor
 
@@ -69,5 +68,7 @@ def advantages(rollout: Rollout, values: Tensor, discount: float, smoothing: flo
     steps, lengths = torch.arange(values.shape[1], device=values.device), rollout.lengths[:, None]
     values = values * (steps < lengths + rollout.cut[:, None])
     errors = (rollout.rewards + discount * values[:, 1:] - values[:, :-1]) * (steps[:-1] < lengths)
-    sums = scipy.signal.lfilter([1], [1, -discount * smoothing], errors.flip(1).numpy(force=True))
-    return torch.from_numpy(sums).to(errors).flip(1)
+    sums = errors.numpy(force=True).astype(np.float64)
+    for t in reversed(range(sums.shape[1] - 1)):
+        sums[:, t] += discount * smoothing * sums[:, t + 1]
+    return torch.from_numpy(sums).to(errors)

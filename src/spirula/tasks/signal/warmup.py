@@ -1,6 +1,7 @@
 """A run's starting state, from its first measured outputs."""
 
 import copy
+import inspect
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,11 @@ from spirula.models import SignalModel
 from spirula.ops import Array
 
 _LONGEST_PAST = 2048
+
+
+class _LBFGS(torch.optim.LBFGS):
+    # Torch wraps this to hide it from its compiler, whose import takes a second.
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
 
 
 class Start(NamedTuple):
@@ -43,9 +49,7 @@ def infer_starts(model: SignalModel, u: Array, y: Array) -> Start:
     summed = torch.tensor([place in model.integrators for place in range(model.out_channels)])
     length = min(model.trunc_len, _LONGEST_PAST) + max(model.dead_time, default=0)
     noise = x.new_zeros(len(x), 1 + length, x.shape[2], requires_grad=True)
-    search = torch.optim.LBFGS(
-        [noise], max_iter=100, history_size=30, line_search_fn="strong_wolfe"
-    )
+    search = _LBFGS([noise], max_iter=100, history_size=30, line_search_fn="strong_wolfe")
 
     def past() -> Tensor:
         return model.input_scaling.undo(noise[:, :1] + noise[:, 1:])  # white noise about a level
