@@ -39,9 +39,6 @@ def check_probability(name: str, value: object) -> float:
     return float(value)
 
 
-check_chance = check_probability
-
-
 def check_between(name: str, value: object, least: float, most: float) -> None:
     if not isinstance(value, Real) or not least <= float(value) <= most:
         raise SpirulaError(f"{name} must be from {least:g} to {most:g}, not {value!r}.")
