@@ -118,7 +118,8 @@ def _fold_tile(is_extended: bool, is_backward: bool) -> None:
     def square() -> None:
         """A power whose square is negligible becomes zero, which also avoids subnormal numbers."""
         size = absolute_sum(power.high, terms)
-        growth[0], is_spent = maximum(growth[0], size), size < (1e-18 if is_extended else 1e-12)
+        growth[0] = maximum(size, growth[0])  # in this order, a later NaN keeps the peak
+        is_spent = size < (1e-18 if is_extended else 1e-12)
         for t in loop(terms):
             for part in (part for p in parts(power) for part in p.parts):
                 part[t] = where(is_spent, 0.0, part[t])
