@@ -262,27 +262,42 @@ class RTF(Layer):
         return torch.cat([self._folded(self.period, tail.dtype), tail], dim=1).to(dtype)
 
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        """By the recurrence where that is faster, or else by FFT in float32 if that is exact."""
         self._check_device(x)
         drops = self.training and self.dropout > 0
         can_recur = not drops and self._can_recur(x, lengths, reset)
         sizes = x.shape, self.state_size, 1 + self.bidirectional, self.period
         if can_recur and ops.recurrence_is_faster(*sizes):
             return self._recur(x, lengths, reset)
-
-        (batch, time, channels), steps = x.shape, None
-        if self.constraint == "none" and time > self.period:
-            steps = ops.ages(x.new_zeros(batch, dtype=torch.int64), time, lengths, reset)
-
-        def make_taps(dtype: torch.dtype) -> Tensor:
-            taps = self._kernel(max(time, 1), dtype, steps)
-            return F.dropout(taps, self.dropout) if drops else taps
-
-        if (y := ops.convolve_unless_blurred(x, make_taps, lengths, reset)) is not None:
+        if (y := self._convolve_in_float32(x, lengths, reset)) is not None:
             return y
         if can_recur and x.dtype != torch.float64 and ops.has_values(x):
             return self._recur(x, lengths, reset)
-        taps = make_taps(ops.wide_dtype(x.device)).unflatten(0, (-1, channels))
-        return ops.convolve(x, taps, lengths, reset)
+        taps = self._taps(x, lengths, reset, ops.wide_dtype(x.device))
+        return ops.convolve(x, taps.unflatten(0, (-1, self.d_model)), lengths, reset)
+
+    def _convolve_in_float32(
+        self, x: Tensor, lengths: Tensor | None, reset: Tensor | None
+    ) -> Tensor | None:
+        drops = self.training and self.dropout > 0
+        if self.constraint == "stable" and not drops and x.shape[1] <= self.period:
+            weights = self.denominator, self.budget, self.numerator, self.direct
+            if ops.may_convolve_in_float32(x, lengths, reset, *weights):
+                rest = self.ceiling, self.period, lengths, reset
+                return ops.stable_convolve_unless_blurred(x, *weights, *rest)
+        elif ops.may_convolve_in_float32(x, lengths, reset, *self.parameters()):
+            taps = self._taps(x, lengths, reset, torch.float32)
+            return ops.convolve_unless_blurred(x, taps, lengths, reset)
+        return None
+
+    def _taps(
+        self, x: Tensor, lengths: Tensor | None, reset: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        (batch, time, _), steps = x.shape, None
+        if self.constraint == "none" and time > self.period:
+            steps = ops.ages(x.new_zeros(batch, dtype=torch.int64), time, lengths, reset)
+        taps = self._kernel(max(time, 1), dtype, steps)
+        return F.dropout(taps, self.dropout) if self.training and self.dropout else taps
 
     def _recur(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
         if self.constraint == "stable":

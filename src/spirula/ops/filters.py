@@ -10,7 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spirula.ops import blur
-from spirula.ops.cpu import coefficients, convolution, denominator, from_rest, poles, recurrence
+from spirula.ops.cpu import (
+    coefficients,
+    convolution,
+    denominator,
+    from_rest,
+    poles,
+    recurrence,
+    stable_convolution,
+)
 from spirula.ops.cpu import folded_kernel as folding
 from spirula.ops.cpu import folded_numerator as squaring
 from spirula.ops.cpu import stable_filter as whole
@@ -245,17 +253,6 @@ def convolve(
     return cast(_convolve(x, working(taps), lengths, reset), x.dtype)
 
 
-class _Blurred(Exception):
-    """It stops an op before autograd records it."""
-
-
-def _sharp_forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
-    y, is_blurred = convolution.checked_forward(x, taps, lengths, reset)
-    if is_blurred:
-        raise _Blurred
-    return y
-
-
 def _convolve_rows(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
     return reference.convolve(x, taps.unflatten(0, (-1, x.shape[2])), lengths, reset)
 
@@ -263,36 +260,60 @@ def _convolve_rows(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tenso
 _convolve_sharp = make_autograd_op(
     "cpu",
     _convolve_rows,
-    _sharp_forward,
+    convolution.sharp_forward,
     convolution.backward,
     differentiable=2,
     outputs_like=_like_x,
 )
 
 
-def convolve_unless_blurred(
-    x: Tensor, make_taps: Callable[[torch.dtype], Tensor], lengths: Tensor | None,
-    reset: Tensor | None,
-) -> Tensor | None:  # fmt: skip
-    """`convolve` with taps in float32, which cost less to make, or None if they will not do.
+def _stable_convolution(
+    x: Tensor, raw: Tensor, logits: Tensor, numerator: Tensor, direct: Tensor, ceiling: float,
+    period: int, lengths: Tensor | None, reset: Tensor | None,
+) -> Tensor:  # fmt: skip
+    a = reference.stable_denominator(raw, logits, ceiling)
+    taps = reference.folded_kernel(a, numerator, direct, period, x.shape[1], a.dtype)
+    return _convolve_rows(x, taps, lengths, reset)
 
-    `make_taps` gives them as (directions * channels, time).
-    """
+
+_stable_convolution_sharp = make_autograd_op(
+    "cpu",
+    _stable_convolution,
+    stable_convolution.forward,
+    stable_convolution.backward,
+    differentiable=5,
+    outputs_like=_like_x,
+    keeps=True,
+    saves_output=False,
+)
+
+
+def may_convolve_in_float32(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether to try the two ops below, whose taps cost less to make than those of `convolve`."""
     if x.dtype == torch.float64 or torch.compiler.is_compiling():
-        return None
-    if not is_on_cpu(x, lengths, reset) or x.numel() == 0:
-        return None
-    if not is_on_cpu(taps := make_taps(torch.float32)):
-        return None
-    (batch, time, channels), is_both = x.shape, taps.shape[0] > x.shape[2]
-    expect(
-        taps=(taps, (channels * (1 + is_both), time)),
-        lengths=(lengths, (batch,)),
-        reset=(reset, (batch, time)),
-    )
+        return False
+    return is_on_cpu(x, *others) and x.numel() > 0
+
+
+def convolve_unless_blurred(
+    x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> Tensor | None:
+    """`convolve` with taps (directions * channels, time) in float32, or None if they won't do."""
     try:
         return cast(_convolve_sharp(working(x), taps, lengths, reset), x.dtype)
-    except _Blurred:
+    except convolution.Blurred:
+        return None
+
+
+def stable_convolve_unless_blurred(
+    x: Tensor, raw: Tensor, logits: Tensor, numerator: Tensor, direct: Tensor, ceiling: float,
+    period: int, lengths: Tensor | None, reset: Tensor | None,
+) -> Tensor | None:  # fmt: skip
+    """The same with the folded kernel of stable weights, for at most `period` steps."""
+    tensors = map(working, (x, raw, logits, numerator, direct))
+    try:
+        return cast(_stable_convolution_sharp(*tensors, ceiling, period, lengths, reset), x.dtype)
+    except convolution.Blurred:
         return None
 
 

@@ -7,8 +7,10 @@ and each line is transformed, multiplied and transformed back while it is in cac
 """
 
 import ctypes
+import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -281,7 +283,8 @@ def _convolve(dtype: torch.dtype) -> None:
 
 
 @kernel
-def _convolve_backward(element: Type) -> None:
+def _convolve_backward(dtype: torch.dtype) -> None:
+    element = type_of(dtype)
     x, dy, dx, job = pointer(element), pointer(element), pointer(element), _Job(element, 2)
     (x_lines, dy_lines), work, other = job.lines, job.buffer(0), job.buffer(1)
     for tile in loop(job.low, job.high, job.lanes):
@@ -305,15 +308,41 @@ def _convolve_backward(element: Type) -> None:
             job.exchange(dx, index, tile, dy_lines, is_read=False)
 
 
-Job = tuple[int, int, int, int]  # a range of segments, and one of channels
+class _Schedule(NamedTuple):
+    plans: list[Plan]  # for real lines, and for taps
+    jobs: list[tuple[int, int, int, int]]  # a range of segments, and one of channels
+    space: list[int]  # the bytes that a job needs, forward and backward
 
 
-def _schedule(
+@functools.lru_cache(maxsize=32)
+def _schedule(rows: int, longest: int, channels: int, dtype: torch.dtype, count: int) -> _Schedule:
+    """`count` threads split the channels or the rows, whichever leaves less to the busiest."""
+    lanes = HOST.vector_bytes // dtype.itemsize
+    size, columns = choose_shape(longest, min(channels, lanes), dtype)
+    by_rows = [(*span, 0, channels) for span in threads.split(rows, count)]
+    unit = lanes if channels >= 4 * count * lanes else columns
+    by_channels = [(0, rows, *span) for span in threads.split(channels, count, unit)]
+
+    def cost(job: tuple[int, int, int, int]) -> float:
+        """Each job transforms its taps, and moves whole tiles however few lanes it fills."""
+        first, last, low, high = job
+        return (last - first + 0.7) * (high - low + -(-(high - low) // lanes) * lanes / 4)
+
+    jobs = min(by_channels, by_rows, key=lambda jobs: max(map(cost, jobs)))
+    widest = max(high - low for _, _, low, high in jobs)
+    lines = max(columns, lanes if widest > lanes // 4 else lanes // 4)
+    kept = -(-min(lanes, widest) // columns) if rows > 1 else 1
+    terms = lines * (size + _GAP) + (1 + kept) * 2 * (columns * size + lanes)
+    plans = [make_plan(size, columns, dtype, math.pi / 2, real) for real in (True, False)]
+    return _Schedule(plans, jobs, [(_GAP + copies * terms) * dtype.itemsize for copies in (1, 2)])
+
+
+def _groups(
     x: Tensor, lengths: Tensor | None, reset: Tensor | None
-) -> Iterator[tuple[Segments, list[Plan], list[Job]]]:
-    """Segments of like length share a plan. Threads split channels, or rows if channels are few."""
+) -> Iterator[tuple[Segments, _Schedule]]:
+    """Segments of like length share a schedule."""
     batch, time, channels = x.shape
-    segments, tile = find_segments(batch, time, lengths, reset), HOST.vector_bytes // x.itemsize
+    segments = find_segments(batch, time, lengths, reset)
     groups = [(time, segments)]
     if lengths is not None or reset is not None:
         segments = segments[segments[:, 1] > 0]
@@ -321,33 +350,20 @@ def _schedule(
         alike = (segments[octaves == octave] for octave in np.unique(octaves))
         groups = [(int(group[:, 1].max()), group) for group in alike]
     for longest, group in groups:
-        shape = choose_shape(longest, min(channels, tile), x.dtype)
-        plans = [make_plan(*shape, x.dtype, math.pi / 2, real) for real in (True, False)]
         count = threads.threads_for(_CYCLES_PER_ELEMENT * (len(group) + 1) * longest * channels)
-        tiles = -(-channels // tile)
-        if channels % (count * tile) and tiles < 4 * count and len(group) >= 4 * count:
-            yield group, plans, [(*span, 0, channels) for span in threads.split(len(group), count)]
-        else:
-            spans = threads.split(channels, count, tile if tiles >= 4 * count else shape[1])
-            yield group, plans, [(0, len(group), *span) for span in spans]
+        yield group, _schedule(len(group), longest, channels, x.dtype, count)
 
 
 def _run(
-    signals: list[Tensor],
-    taps: Tensor,
-    group: Segments,
-    plans: list[Plan],
-    jobs: list[tuple[int, ...]],
+    signals: list[Tensor], taps: Tensor, group: Segments, schedule: _Schedule, results: list[int]
 ) -> None:
-    x, copies, (size, columns, *_) = signals[0], len(signals) - 1, plans[0]
-    code = _convolve(x.dtype) if copies == 1 else _convolve_backward(type_of(x.dtype))
-    lanes, widest = HOST.vector_bytes // x.itemsize, max(job[-1] - job[-2] for job in jobs)
-    lines = max(columns, lanes if widest > lanes // 4 else lanes // 4)
-    kept = -(-min(lanes, widest) // columns) if len(group) > 1 else 1
-    terms = _GAP + copies * (lines * (size + _GAP) + (1 + kept) * 2 * (columns * size + lanes))
-    sizes = taps.numel() // (x.shape[1] * x.shape[2]), x.shape[2], x.shape[1], group.ctypes.data
-    shared = *map(runtime.dense, (*signals, taps)), *sizes, *(plan.table for plan in plans)
-    workspace.run(code, shared, jobs, terms * x.itemsize)
+    """`results` has an address for each job."""
+    x, is_backward = signals[0], len(signals) == 3
+    code, (_, time, channels) = (_convolve_backward if is_backward else _convolve)(x.dtype), x.shape
+    sizes = taps.numel() // (time * channels), channels, time, group.ctypes.data
+    shared = *map(runtime.dense, (*signals, taps)), *sizes, *[plan.table for plan in schedule.plans]
+    jobs = [(result, *job) for result, job in zip(results, schedule.jobs, strict=True)]
+    workspace.run(code, shared, jobs, schedule.space[is_backward])
 
 
 def checked_forward(
@@ -356,9 +372,27 @@ def checked_forward(
     """The outputs, and whether any may be blurred or is not finite."""
     y = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     is_blurred = ctypes.c_int64(0)
-    for group, plans, jobs in _schedule(x, lengths, reset):
-        _run([x, y], taps, group, plans, [(ctypes.addressof(is_blurred), *job) for job in jobs])
+    for group, schedule in _groups(x, lengths, reset):
+        _run([x, y], taps, group, schedule, [ctypes.addressof(is_blurred)] * len(schedule.jobs))
     return y, bool(is_blurred.value)
+
+
+class Blurred(Exception):
+    """It stops an op before autograd records it."""
+
+
+def sharp_forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+    """The outputs, of taps (directions * channels, time). Raises `Blurred` if they will not do."""
+    (batch, time, channels), is_both = x.shape, taps.shape[0] > x.shape[2]
+    runtime.expect(
+        taps=(taps, (channels * (1 + is_both), time)),
+        lengths=(lengths, (batch,)),
+        reset=(reset, (batch, time)),
+    )
+    y, is_blurred = checked_forward(x, taps, lengths, reset)
+    if is_blurred:
+        raise Blurred
+    return y
 
 
 def forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
@@ -370,10 +404,12 @@ def backward(
 ) -> tuple[Tensor, Tensor]:
     dx = runtime.output(x.shape, x.dtype, zeroed=lengths is not None)
     shares = [runtime.output(taps.shape, taps.dtype, zeroed=True)]
-    for group, plans, jobs in _schedule(x, lengths, reset):
+    for group, schedule in _groups(x, lengths, reset):
         # Jobs that split the rows each add to a gradient of their own.
-        starts = sorted({job[0] for job in jobs})
-        shares += [torch.zeros_like(shares[0]) for _ in starts[len(shares) :]]
-        own = [(shares[starts.index(job[0])].data_ptr(), *job) for job in jobs]
-        _run([x, dy, dx], taps, group, plans, own)
+        results = []
+        for index, (first, *_) in enumerate(schedule.jobs):
+            if first and index == len(shares):
+                shares.append(torch.zeros_like(shares[0]))
+            results.append(shares[index if first else 0].data_ptr())
+        _run([x, dy, dx], taps, group, schedule, results)
     return dx, sum(shares[1:], shares[0])

@@ -30,11 +30,18 @@ class Plan(NamedTuple):
     twiddles: list[Tensor]  # the table holds their addresses
 
 
+def _takes_eight(count: int) -> bool:
+    """It spills from 16 registers, so there it pays only to save a pass, or one out of cache."""
+    if HOST.registers > 16 or count > _FIRST_LEVEL_CACHE:
+        return count != 16
+    return count.bit_length() % 2 == 0
+
+
 def _radices(count: int) -> list[int]:
     """The passes that cut `count` vectors into single ones. Odd ones first."""
     found = []
     for radix in (5, 3, 8, 4, 2):
-        while count % radix == 0 and (radix, count) != (8, 16):
+        while count % radix == 0 and (radix != 8 or _takes_eight(count)):
             found.append(radix)
             count //= radix
     return found

@@ -1,10 +1,44 @@
-"""Which of the CPU's two routes filters a batch sooner, by a model fitted to their timings."""
+"""Which of the CPU's two routes filters a batch sooner.
 
+The costs are nanoseconds, fitted to timings of both routes on random shapes with AVX2 and AVX-512.
+"""
+
+import functools
+import math
 from collections.abc import Sequence
 
-ALWAYS_RECURRED = 8  # the order up to which the recurrence wins on any shape
+import torch
+
+from spirula.ops.cpu.lanes import WIDE
+from spirula.ops.cpu.tiles import choose_lanes
+
+_MOST_COMPILED = 32  # the orders that recur where shapes may be symbols
 
 
 def recurrence_is_faster(shape: Sequence[int], order: int, directions: int, period: int) -> bool:
     """For a forward and a backward pass on (batch, time, channels)."""
-    return order <= ALWAYS_RECURRED or (order <= 32 and shape[2] >= 8)
+    if torch.compiler.is_compiling():
+        return order <= _MOST_COMPILED
+    return _compare(tuple(shape), order, directions, period, torch.get_num_threads())
+
+
+@functools.lru_cache(maxsize=256)
+def _compare(shape: tuple[int, ...], order: int, ways: int, period: int, threads: int) -> bool:
+    batch, time, channels = shape
+    if not math.prod(shape):
+        return True
+
+    def shared(cost: float, pieces: int) -> float:
+        return cost * -(-pieces // threads) / pieces
+
+    lanes, rows = choose_lanes(batch, channels, may_pack=True)
+    tiles, filters = -(-batch // rows) * -(-channels // lanes), ways * channels
+    stepping = ways * tiles * (lanes // WIDE) * time * (5 + 0.87 * order)
+    vectors = -(-filters // WIDE)
+    squaring = 3.6 * vectors * (order + 4) ** 2 * math.log2(4 * period / order)
+    recurrence = shared(stepping, tiles) + shared(squaring, vectors) + 10_000
+
+    narrowness = (8 / WIDE) ** 0.55  # an FFT gains less than the recurrence from wide vectors
+    convolving = batch * time * (channels * 0.42 * math.log2(2 * time) * narrowness + 1.5)
+    folding = filters * (10.2 * period * narrowness + 20 * order + 1000)
+    return recurrence < shared(convolving, batch * channels) + shared(folding, filters)

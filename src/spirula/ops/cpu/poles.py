@@ -78,7 +78,7 @@ def bound_condition(has_numerators: bool) -> None:
 
 def _test(code: Kernel, a: Tensor, *others: Tensor | int) -> Tensor:
     count, order = a.shape
-    result = torch.empty(count, dtype=torch.bool, device="cpu")
+    result = runtime.output((count,), torch.bool)
     shared = *others, runtime.dense(a.double()), result, count, order
     workspace.run(code, shared, [()], (2 * order + 1) * WIDE * 8)
     return result

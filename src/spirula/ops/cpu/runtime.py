@@ -41,7 +41,7 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike, zeroed: bool = False) -> A
 
 def output(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
     """A new tensor. A large one asks for huge pages, which are several times faster to touch."""
-    result = torch.empty(shape, dtype=dtype, device="cpu")
+    result = torch.empty(size=shape, dtype=dtype, device="cpu")  # a keyword is parsed sooner
     if result.nbytes >= 2 * _HUGE_PAGE and sys.platform == "linux":
         start = result.data_ptr() - result.data_ptr() % mmap.PAGESIZE
         _linked.madvise(ctypes.c_void_p(start), ctypes.c_size_t(result.nbytes), mmap.MADV_HUGEPAGE)

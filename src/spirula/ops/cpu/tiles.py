@@ -48,13 +48,18 @@ class Layout(NamedTuple):
 Job = tuple[int, int, int, int]  # a range of segments, and one of channels
 
 
+def choose_lanes(batch: int, channels: int, may_pack: bool) -> tuple[int, int]:
+    """The lanes of a tile, and how many rows share it."""
+    is_packed = may_pack and batch > 1 and 2 * channels <= _NARROW
+    lanes = _NARROW if (channels * batch if is_packed else channels) > WIDE else WIDE
+    return lanes, lanes // channels if is_packed else 1
+
+
 def plan(x: Tensor, order: int, segments: Segments, may_pack: bool) -> tuple[Layout, list[Job]]:
     """Threads split the rows, or else the channels. A row's segments stay in one job."""
     batch, time, channels = x.shape
-    is_packed = may_pack and batch > 1 and 2 * channels <= _NARROW
-    filled = channels * batch if is_packed else channels
-    lanes = _NARROW if filled > WIDE else WIDE
-    layout = Layout(x.dtype, order, lanes, channels if is_packed else 0)
+    lanes, rows = choose_lanes(batch, channels, may_pack)
+    layout = Layout(x.dtype, order, lanes, channels if rows > 1 else 0)
     groups, tiles = -(-batch // layout.rows), -(-channels // lanes)
     count = threads.threads_for(groups * tiles * time * (2 * order + 8))
     if -(-groups // count) * tiles > -(-tiles // count) * groups:
