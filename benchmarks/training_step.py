@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
@@ -17,7 +18,6 @@ from torch import Tensor, nn
 from spirula import Classifier, LanguageModel
 
 ORDER, BLOCKS, TOKENS = 64, 2, 16_384
-SHAPES = [(128, 1024), (128, 4096), (128, 16_384), (64, 2000), (256, 1024), (512, 1024)]
 Filters = Callable[[int, bool], nn.Module]
 
 
@@ -105,14 +105,26 @@ def whole_step(model: nn.Module, x: Tensor, y: Tensor, half: bool = False) -> Ca
     return call
 
 
-def main(reference: Path) -> None:
+def draw_shapes(seed: int, count: int) -> list[tuple[int, int]]:
+    """(width, length), each uniform in its logarithm."""
+    draws = np.random.default_rng(seed).uniform(
+        np.log([64, 1024]), np.log([512, TOKENS]), (count, 2)
+    )
+    return sorted((round(width), round(length)) for width, length in np.exp(draws))
+
+
+def main(reference: Path, seed: int = 1, shapes: int = 6) -> None:
+    """Args:
+    reference: a folder whose published_code.py loads the authors' code.
+    seed, shapes: which shapes are drawn, and how many. The kernels were tuned on none of them.
+    """
     print_machine()
     authors, leads = published(reference).rtf, []
     print_row(
         ["model", "width", "length", "Spirula, ms", "reference RTF", "S4D", "in bfloat16, ms"], True
     )
     for kind in ("classifier", "language"):
-        for width, length in SHAPES:
+        for width, length in draw_shapes(seed, shapes):
             batch, sizes = TOKENS // length, {"width": width, "blocks": BLOCKS, "state_size": ORDER}
             if kind == "classifier":
                 make = partial(Classifier, 1, "0123456789", trunc_len=length, **sizes)
@@ -130,7 +142,7 @@ def main(reference: Path) -> None:
 
             models = {"ours": make(), "rtf": plain(width, rtf), "s4d": plain(width, S4D)}
             calls = {name: whole_step(model, x, y) for name, model in models.items()}
-            times = side_by_side({**calls, "half": whole_step(make(), x, y, half=True)}, 0.15)
+            times = side_by_side({**calls, "half": whole_step(make(), x, y, half=True)}, 0.05)
             leads.append([times[name] / times["ours"] for name in ("rtf", "s4d")])
             ours, half = (f"{times[name] * 1e3:.0f}" for name in ("ours", "half"))
             print_row([kind, width, length, ours, *(f"{lead:.1f}x" for lead in leads[-1]), half])
