@@ -118,8 +118,9 @@ def test_a_layer_compiles_and_takes_autocast(name):
 
 
 @pytest.mark.parametrize("constraint", ["stable", "montel", "none"])
-def test_training_never_waits_for_the_device(constraint):
+def test_training_waits_for_the_device_only_to_check_for_blur(constraint, monkeypatch):
     """A GPU raises when the host waits. Without one, tensors that hold no values do."""
+    monkeypatch.setattr("spirula.ops.blur.is_blurred", lambda *_: False)
     device = "cuda" if HAS_GPU else "meta"
     sizes = {"width": 16, "blocks": 1, "dropout": 0.1, "constraint": constraint}
     classifier, language = (
