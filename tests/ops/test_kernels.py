@@ -64,6 +64,7 @@ def test_convolve_with_non_finite_inputs(directions, padded, resets):
         (40, 2018, 2017),
         (999, 1000, 1000),
         (3, 9000, 8000),
+        (700, 1536, 1001),
     ],
 )
 def test_folded_kernel(order, period, length, channels, count, dtype):

@@ -67,6 +67,12 @@ def choose_shape(length: int, channels: int, dtype: torch.dtype) -> tuple[int, i
     return min(options)[1:]
 
 
+def is_whole_size(size: int, dtype: torch.dtype) -> bool:
+    """Whether one column of this size can be transformed."""
+    lanes = HOST.vector_bytes // dtype.itemsize
+    return size % lanes**2 == 0 and math.prod(_radices(size // lanes)) == size // lanes
+
+
 def as_table(values: NDArray[Any], dtype: torch.dtype) -> Tensor:
     """A constant of a kernel. Torch starts it on a cache line, which NumPy would not."""
     return torch.tensor(values, dtype=dtype, device="cpu")

@@ -3,7 +3,8 @@
 Both ways go through Bluestein's chirp, which turns a transform of any period into a convolution of
 a convenient size. A and B are short, so theirs is done a block of bins at a time, in cache, and in
 float64, as they cancel near a pole. Their ratio has no such loss, so the way back is in the taps'
-own type.
+own type. That costs more as the order grows, so a period that the FFT can split is transformed
+directly where that is cheaper.
 """
 
 import functools
@@ -37,7 +38,7 @@ from spirula.ops.codegen import (
 from spirula.ops.cpu import runtime, threads, workspace
 from spirula.ops.cpu.complex import Complex, Spectrum
 from spirula.ops.cpu.fft import Transform
-from spirula.ops.cpu.fft_plan import as_table, choose_shape, make_plan
+from spirula.ops.cpu.fft_plan import as_table, choose_shape, is_whole_size, make_plan
 from spirula.ops.cpu.lanes import WIDE
 from spirula.ops.precision import cast
 from spirula.ops.reference.filters import POLE_ON_BIN
@@ -68,6 +69,9 @@ class _Chirp:
             bins[v] = spectrum[v] * response[v]
         self.plan.inverse(bins)
 
+    def start_total(self, total: Spectrum) -> None:
+        total.clear(0, self.vectors)
+
     def gather(self, bins: Spectrum, block: Value | int, total: Spectrum) -> None:
         """The adjoint of `evaluate`. It is added to `total`, unless that is `bins` itself."""
         self.plan.forward(bins)
@@ -84,24 +88,46 @@ class _Chirp:
             values.store(at, (spectrum[v] * self._chirp[v].conjugate()).real, lanes)
 
 
+class _Direct(_Chirp):
+    """The plain transform, in float64. Its spectrum is the one block of bins, in any order."""
+
+    def analyse(self, values: Pointer, count: Value, spectrum: Spectrum) -> None:
+        for at, lanes in tiles(count, WIDE):
+            spectrum[at // WIDE] = Complex(values.load(at, WIDE, lanes).to(FLOAT64), spectrum.zero)
+        spectrum.clear((count + (WIDE - 1)) // WIDE, self.vectors)
+        self.plan.forward(spectrum)
+
+    def evaluate(self, spectrum: Spectrum, block: Value | int, bins: Spectrum) -> None:
+        pass
+
+    def start_total(self, total: Spectrum) -> None:
+        pass
+
+    def gather(self, bins: Spectrum, block: Value | int, total: Spectrum) -> None:
+        pass
+
+    def synthesise(self, spectrum: Spectrum, values: Pointer, count: Value) -> None:
+        self.plan.inverse(spectrum)
+        for at, lanes in tiles(count, WIDE):
+            values.store(at, spectrum[at // WIDE].real.to(values.element), lanes)
+
+
 class _Job:
     """The parameters and steps that forward and backward share."""
 
-    def __init__(self, a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
-        element = type_of(dtype)
+    def __init__(
+        self, a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype, is_direct: bool
+    ) -> None:
+        kind, element = (_Direct, FLOAT64) if is_direct else (_Chirp, type_of(dtype))
         self._a, self._b, self.taps = (pointer(type_of(t)) for t in (a_type, b_type, dtype))
-        self.order, self._sharing, self.length, table = (
-            integer(),
-            integer(),
-            integer(),
-            pointer(INT64),
-        )
+        self.order, self._sharing, self.length = integer(), integer(), integer()
+        table = pointer(INT64)
         self.start, self.stop, space = integer(), integer(), Spectrum(pointer(FLOAT64))
-        self.short, self.long = _Chirp(table, FLOAT64), _Chirp(table + 4, element)
+        self.short, self.long = kind(table, FLOAT64), kind(table + 4, element)
         self._weights, self.bins = Spectrum(table.pointer_at(8, FLOAT64)), table[9]
-        line, *self.buffers, last = (
-            space + (self.short.vectors + 1) * i for i in range(_SHORT_BUFFERS + 1)
-        )
+        # A and B have a spectrum, a block of bins and a total each. Directly, those are one.
+        places = (0, 1, 2, 1, 2, 1, 2, 3) if is_direct else range(_SHORT_BUFFERS + 1)
+        line, *self.buffers, last = (space + (self.short.vectors + 1) * i for i in places)
         self.line, self.circle = line.memory, Spectrum(last.memory.view(element))
 
     def analyse(self, channel: Value) -> Value:
@@ -132,9 +158,9 @@ class _Job:
 
 
 @kernel
-def _fold(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
+def _fold(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype, is_direct: bool) -> None:
     """A pole on a bin makes the taps NaN."""
-    h0, job = pointer(type_of(b_type)), _Job(a_type, b_type, dtype)
+    h0, job = pointer(type_of(b_type)), _Job(a_type, b_type, dtype, is_direct)
     (a, b), circle = job.buffers[2:4], job.circle
     for channel in loop(job.start, job.stop):
         energy, least = job.analyse(channel), variable(constant(math.inf, FLOAT64.vector()))
@@ -154,10 +180,12 @@ def _fold(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
 
 
 @kernel
-def _fold_backward(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
+def _fold_backward(
+    a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype, is_direct: bool
+) -> None:
     """Each channel writes a row of `da`, also where they share a denominator."""
     da, db, dh0 = (pointer(type_of(t)) for t in (a_type, b_type, b_type))
-    job = _Job(a_type, b_type, dtype)
+    job = _Job(a_type, b_type, dtype, is_direct)
     (a, b, a_total, b_total), circle = job.buffers[2:], job.circle
     for channel in loop(job.start, job.stop):
         job.analyse(channel)
@@ -165,7 +193,7 @@ def _fold_backward(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype)
         job.long.analyse(job.taps + channel * job.length, job.length, circle)
         job.long.evaluate(circle, 0, circle)
         for total in (a_total, b_total):
-            total.clear(0, job.short.vectors)
+            job.short.start_total(total)
         for block, vectors in job.blocks():
             for v in loop(vectors):
                 (at, weight), inverse = job.bin(block, v), a[v] * (1.0 / a[v].power())
@@ -189,6 +217,7 @@ def _transform_blocks(element: Type) -> None:
 
 class _Circle(NamedTuple):
     table: Tensor  # for each `_Chirp` four numbers, and then the weights and the number of bins
+    is_direct: bool
     space: int  # the bytes that a job needs
     constants: list[Any]  # the table holds their addresses
 
@@ -208,19 +237,33 @@ def _good_size(least: int, dtype: torch.dtype) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _sizes(period: int, order: int, length: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """The bins, in whole vectors; the size of a block's transform and its bins; the long size."""
+    """The bins, in whole vectors; the size of a block's transform and its bins; the long size.
+
+    All are 0 for the direct transform.
+    """
     bins, options = (period // 2 // WIDE + 1) * WIDE, []
     for power in range(2 * bins.bit_length()):
         size = _good_size(math.ceil(bins / 2 ** (power / 2)) + order + WIDE, torch.float64)
         step = (size - order) // WIDE * WIDE
         options.append(((-(-bins // step) + 1) * (size + 32) * math.log2(8 * size), size, step))
-    return bins, *min(options)[1:], _good_size(bins + length - 1, dtype)
+    (cost, short, step), long = min(options), _good_size(bins + length - 1, dtype)
+    # These are the transforms of a forward and a backward pass.
+    chirped = 6 * cost + 4 * long * math.log2(8 * long) * dtype.itemsize / 8
+    if 8 * period * math.log2(8 * period) < chirped and is_whole_size(period, torch.float64):
+        return 0, 0, 0, 0
+    return bins, short, step, long
 
 
 @functools.lru_cache(maxsize=32)
 def _circle(
     period: int, dtype: torch.dtype, bins: int, short: int, step: int, long: int
 ) -> _Circle:
+    if not bins:
+        plan = make_plan(period, 1, torch.float64, 0.0, False)
+        weights = _as_vectors(np.full(period, 1 / period), torch.float64)
+        row = [plan.table.data_ptr(), 0, 0, period] * 2 + [weights.data_ptr(), period]
+        space = 4 * 16 * (period + WIDE)
+        return _Circle(as_table(np.array(row), torch.int64), True, space, [plan, weights])
     table, constants = [], []
     for size, block, precision in ((short, step, torch.float64), (long, bins, dtype)):
         plan, steps = make_plan(size, 1, precision, 0.0, False), np.arange(size)
@@ -235,14 +278,15 @@ def _circle(
     constants.append(_as_vectors(_chirp(period, steps).conj() * shares, torch.float64))
     table += [constants[-1].data_ptr(), bins]
     space = _SHORT_BUFFERS * 16 * (short + WIDE) + 2 * long * dtype.itemsize
-    return _Circle(as_table(np.array(table), torch.int64), space, constants)
+    return _Circle(as_table(np.array(table), torch.int64), False, space, constants)
 
 
 def _launch(a: Tensor, b: Tensor, taps: Tensor, period: int, *others: Tensor) -> None:
     """`others` is h0, or else the three gradients."""
     (channels, order), length = b.shape, taps.shape[1]
     circle = _circle(period, taps.dtype, *_sizes(period, order, length, taps.dtype))
-    code = (_fold_backward if len(others) > 1 else _fold)(a.dtype, b.dtype, taps.dtype)
+    build = _fold_backward if len(others) > 1 else _fold
+    code = build(a.dtype, b.dtype, taps.dtype, circle.is_direct)
     tensors = *others, *map(runtime.dense, (a, b, taps))
     jobs = threads.split(channels, threads.threads_for(_CYCLES_PER_TAP * channels * period))
     shared = *tensors, order, channels // a.shape[0], length, circle.table

@@ -9,12 +9,17 @@ from spirula.ops.codegen import (
     Index,
     Operand,
     Pointer,
+    Type,
     Value,
     constant,
+    integer,
+    kernel,
     loop,
+    pointer,
     tiles,
+    transpose,
     variable,
-    when,
+    where,
 )
 
 WIDE = FLOAT64.vector().lanes
@@ -58,17 +63,34 @@ class Lanes:
 
     def gather(self, rows: Pointer, count: Index, terms: Index) -> None:
         """Fill the first `count` lanes from rows (count, terms), and the others with zeros."""
-        with when(variable(count).get() < self.lanes):
-            self.clear(terms)
-        for lane in loop(count):
-            for t in loop(terms):
-                (self + t).memory[lane] = rows[lane * terms + t].to(self.memory.element)
+        _turn(rows.element, True)(self.memory, rows, count, terms)
 
     def scatter(self, rows: Pointer, count: Index, terms: Index) -> None:
         """Write the first `count` lanes to rows (count, terms)."""
+        _turn(rows.element, False)(self.memory, rows, count, terms)
+
+
+@kernel
+def _turn(element: Type, is_read: bool) -> None:
+    """Move rows to or from a vector of float64 lanes, in whole squares as far as they go."""
+    buffer, rows, count, terms = Lanes(pointer(FLOAT64)), pointer(element), integer(), integer()
+    whole = where(count < WIDE, 0, terms // WIDE * WIDE)
+    for t in loop(0, whole, WIDE):
+        if is_read:
+            lines = [rows.load(lane * terms + t, WIDE).to(FLOAT64) for lane in range(WIDE)]
+            for i, value in enumerate(transpose(lines)):
+                buffer[t + i] = value
+        else:
+            for lane, line in enumerate(transpose([buffer[t + i] for i in range(WIDE)])):
+                rows.store(lane * terms + t, line.to(element))
+    for t in loop(whole, terms):
+        if is_read:
+            buffer[t] = 0
         for lane in loop(count):
-            for t in loop(terms):
-                rows[lane * terms + t] = (self + t).memory[lane].to(rows.element)
+            if is_read:
+                (buffer + t).memory[lane] = rows[lane * terms + t].to(FLOAT64)
+            else:
+                rows[lane * terms + t] = (buffer + t).memory[lane].to(element)
 
 
 def absolute_sum(u: Lanes, count: Index) -> Value:
