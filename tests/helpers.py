@@ -4,7 +4,8 @@ import json
 
 import torch
 
-from spirula import RTF, ops
+from spirula import RTF, SignalModel, ops
+from spirula.models.plant import Plant
 
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-9}
 
@@ -73,3 +74,17 @@ def printed_json(capsys, line):
     capsys.readouterr()
     assert spirula(f"{line} --json") == 0
     return json.loads(capsys.readouterr().out)
+
+
+def plant_model():
+    """A signal model with a dead time, friction, a spring, an integrator and a network."""
+    plant = Plant(2, 2, 2, has_loop=True)
+    plant.response.a[:], plant.loop.a[:] = [torch.tensor([-1.5, 0.7])] * 2
+    plant.response.b.normal_(std=0.2)
+    plant.loop.c[:], plant.error[:], plant.level[0] = torch.tensor([1.0, 0.2]), 0.1, 0.4
+    curves = [0.01, -0.01, 0, 0, 1, 0.4, 1.5], [0, 0, -0.03, 0.01, 3, 0, 9]
+    plant.loop.curve[:] = torch.tensor(curves).T
+    sizes = {"width": 4, "blocks": 1, "state_size": 2, "trunc_len": 24}
+    model = SignalModel(2, 2, **sizes, plant=plant, dead_time=[3, 0], integrators=[1])
+    model.networks[0][-1].bias.data.zero_()
+    return trained(model)

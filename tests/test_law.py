@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import TOLERANCE, assert_near, random_masks, trained, unstable_rtf
+from helpers import TOLERANCE, assert_near, plant_model, random_masks, trained, unstable_rtf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -68,6 +68,7 @@ MODELS = {
     "classifier with norms after": lambda: classifier(2, frame=2, norm="layer", prenorm=False),
     "classifier of tokens": lambda: classifier(TOKENS, tokens=True),
     "language": lambda: trained(LanguageModel(TOKENS, width=6, blocks=2, state_size=3, context=20)),
+    "plant": plant_model,
     "signal": lambda: trained(
         SignalModel(2, 3, width=4, blocks=2, members=2, state_size=4, trunc_len=24)
     ),
@@ -108,7 +109,8 @@ def example(model, dtype, time, padded, resets):
 
 
 def assert_same_function(model, x, expected, *others):
-    weights, inputs = torch.randn_like(expected), [x][: x.requires_grad] + list(model.parameters())
+    weights = torch.randn_like(expected)
+    inputs = [value for value in (x, *model.parameters()) if value.requires_grad]
 
     def gradients(y):
         found = torch.autograd.grad(y, inputs, weights, materialize_grads=True)

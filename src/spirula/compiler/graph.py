@@ -144,6 +144,19 @@ class Filter(Node):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
+class Feedback(Node):
+    """v = x + C/A f(v) on each channel, computed in float64. See `ops.feed_back`."""
+
+    a: Array  # (width, order)
+    c: Array
+    curve: Array  # (7, width)
+
+    @property
+    def state(self) -> dict[str, Memory]:
+        return {"echo": Memory((self.a.shape[1], self.width), torch.float64)}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
 class Convolution(Node):
     """An unstable filter's taps, which answer for only as many steps from rest as there are."""
 

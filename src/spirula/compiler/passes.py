@@ -14,6 +14,7 @@ from spirula.compiler.graph import (
     Cast,
     Constant,
     Convolution,
+    Feedback,
     Filter,
     Graph,
     Input,
@@ -72,7 +73,7 @@ def in_float32(graph: Graph) -> Graph:
         changes: dict[str, Any] = {"inputs": inputs}
         if node.dtype == torch.float64:
             weights = {name: x for name, x in vars(node).items() if isinstance(x, np.ndarray)}
-            if not isinstance(node, Filter | Convolution):
+            if not isinstance(node, Filter | Feedback | Convolution):
                 changes |= {name: x.astype(np.float32) for name, x in weights.items()}
             changes["dtype"] = torch.float32
         if isinstance(node, Cast) and inputs[0].dtype == changes.get("dtype", node.dtype):

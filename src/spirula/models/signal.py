@@ -113,6 +113,11 @@ class SignalModel(Composite):
         return bool(self.integrators)
 
     @property
+    def is_linear(self) -> bool:
+        """Whether it is only a transfer function, with no network and no feedback."""
+        return self.plant is not None and not self.plant.has_loop and not self.members
+
+    @property
     def target_mean(self) -> Tensor:
         """(out_channels,): the constant that fitted the training data best. For audio, silence."""
         return self.target_scaling.mean
@@ -141,7 +146,10 @@ class SignalModel(Composite):
             if isinstance(network, Layer)
         ]
         if self.plant:
-            terms = [features[:, :, self.in_channels :], *(t * self.plant.error for t in terms)]
+            terms = [
+                self.plant.level + features[:, :, self.in_channels :],
+                *(t * self.plant.error for t in terms),
+            ]
         y = sum(terms[1:], terms[0])
         if self.integrator:
             y = through(self.integrator, y)

@@ -4,6 +4,7 @@ from spirula.ops.cpu.filter_costs import recurrence_is_faster
 from spirula.ops.cpu.runtime import Array
 from spirula.ops.dispatch import backend, has_values
 from spirula.ops.equation import simulate_equation
+from spirula.ops.feedback import feed_back
 from spirula.ops.filters import (
     can_square,
     convolve,
@@ -57,6 +58,7 @@ __all__ = [
     "delayed",
     "dense_stack",
     "dropout_mask",
+    "feed_back",
     "filter_from_rest",
     "folded_kernel",
     "folded_numerator",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from spirula.compiler import graph as nodes
 from spirula.compiler.graph import Array, Cast, Concat, Constant, Graph, Input, Map, Node, Select
-from spirula.compiler.loops import attention, filters, recurrent, stepwise
+from spirula.compiler.loops import attention, feedback, filters, recurrent, stepwise
 from spirula.compiler.loops.machine import Machine, Routine, View, padded
 from spirula.ops.codegen import Kernel, Type, type_of
 
@@ -20,6 +20,7 @@ ROUTINES: dict[type[Node], type[Routine[Any]]] = {
     nodes.Embedding: stepwise.EmbeddingRoutine,
     nodes.Delay: filters.DelayRoutine,
     nodes.Filter: filters.FilterRoutine,
+    nodes.Feedback: feedback.FeedbackRoutine,
     nodes.Mean: filters.MeanRoutine,
     nodes.Recurrent: recurrent.RecurrentRoutine,
     nodes.Attention: attention.AttentionRoutine,

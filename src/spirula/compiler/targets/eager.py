@@ -154,6 +154,12 @@ class Eager:
                 y, after = ops.recur(x, weights["b"], weights["a"], state["history"])
                 state["history"].copy_(after)
                 return y
+            case nodes.Feedback():
+                y, after = ops.feed_back(
+                    x, weights["a"], weights["c"], weights["curve"], state["echo"]
+                )
+                state["echo"].copy_(after)
+                return y
             case nodes.Attention(key_size=keys):
                 length = state["history"].shape[1]
                 qkv = F.pad(_after(state["history"], x[..., keys:]), (keys, 0))

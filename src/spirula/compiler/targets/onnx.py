@@ -135,6 +135,8 @@ class _Writer:
                 return self.mean(node, x)
             case nodes.Filter():
                 return self.filter(node, x)
+            case nodes.Feedback():
+                return self.feed_back(node, x)
             case nodes.Recurrent():
                 return self.recur(node, x)
             case nodes.Attention(window=int(window)):
@@ -296,13 +298,7 @@ class _Writer:
         else:
             shape = self.ints(node.width, -1, size), self.cut(self.sizes, 0, 0, 1)
             x = op("Transpose", op("Reshape", x, op("Concat", *shape, axis=0)), perm=[1, 0, 2, 3])
-            outer, self.nodes, given = self.nodes, [], (self.name(), self.name())
-            starts, ends = [
-                [helper.make_tensor_value_info(n, _kind(node.precision), [None] * 3) for n in names]
-                for names in (given, advance(*given))
-            ]
-            body, self.nodes = helper.make_graph(self.nodes, "block", starts, ends), outer
-            w, blocks = self.several(2, "Scan", w, x, body=body, num_scan_inputs=1)
+            w, blocks = self.scan(advance, w, x, _kind(node.precision))
             y = self.reshape(op("Transpose", blocks, perm=[3, 0, 2, 1]), 0, -1, node.width)
         # The last block may have run past the last step.
         used = op("Sub", self.ints(size), missing)
@@ -310,6 +306,43 @@ class _Writer:
         if gains is not None:
             after = op("Concat", after, self.cut(w, 1, -1), axis=1)
         return op("Transpose", after, perm=[2, 1, 0]), self.cut(y, 1, 0, self.time)
+
+    def feed_back(self, node: nodes.Feedback, x: str) -> str:
+        op, wide = self.op, TensorProto.DOUBLE
+        a, c, lowest = map(self.constant, (node.a.T, node.c.T, -node.curve[6]))
+        square, cube, step, kink, sharpness, level, reach = map(self.constant, node.curve)
+
+        def bend(v: str) -> str:
+            spring = op("Mul", op("Mul", v, v), op("Add", square, op("Mul", cube, v)))
+            sign = op("Tanh", op("Mul", sharpness, v))
+            return op("Add", spring, op("Mul", op("Add", step, op("Mul", kink, v)), sign))
+
+        def advance(state: str, now: str) -> tuple[str, str]:
+            v = op("Add", now, echo := self.cut(state, 1, 0, 1))
+            force = op(
+                "Sub", bend(op("Add", level, op("Min", op("Max", v, lowest), reach))), resting
+            )
+            later = op("Pad", self.cut(state, 1, 1), self.ints(0, 0, 0, 0, 1, 0))
+            return op("Add", later, op("Sub", op("Mul", c, force), op("Mul", a, echo))), v
+
+        state, resting = self.read_state(*node.a.T.shape, kind=wide), bend(level)
+        x = op("Unsqueeze", op("Transpose", op("Cast", x, to=wide), perm=[1, 0, 2]), self.ints(2))
+        after, v = self.scan(advance, state, x, wide)
+        self.write_state(state, after)
+        v = op("Transpose", op("Squeeze", v, self.ints(2)), perm=[1, 0, 2])
+        return op("Cast", v, to=TensorProto.FLOAT)
+
+    def scan(
+        self, advance: Callable[[str, str], tuple[str, str]], state: str, x: str, kind: int
+    ) -> list[str]:
+        """The last state and all outputs of `advance`, which maps 3-D values, along x."""
+        outer, self.nodes, given = self.nodes, [], (self.name(), self.name())
+        starts, ends = [
+            [helper.make_tensor_value_info(n, kind, [None] * 3) for n in names]
+            for names in (given, advance(*given))
+        ]
+        body, self.nodes = helper.make_graph(self.nodes, "step", starts, ends), outer
+        return self.several(2, "Scan", state, x, body=body, num_scan_inputs=1)
 
     def recur(self, node: nodes.Recurrent, x: str) -> str:
         op, gates, is_lstm = self.op, node.inputs[0], node.cell == "lstm"

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from spirula.compiler.builder import Builder, frozen, graph_type
-from spirula.compiler.graph import Attention, Chunked, Convolution, Filter, Mean, Node
+from spirula.compiler.graph import Attention, Chunked, Convolution, Feedback, Filter, Mean, Node
 from spirula.compiler.tracing.signals import Signal, UnstreamableError, in_order
 from spirula.compiler.tracing.tensor import Traced, example_of, recording, spoil
 from spirula.layers import RTF, AttentionBlock, Composite, Layer, RunningMean
-from spirula.layers.fixed import FixedFilter
+from spirula.layers.fixed import FeedbackLoop, FixedFilter
 from spirula.models.wrappers import stand_in
 
 Rule = Callable[[Any, Builder, Node], Node]
@@ -48,6 +48,11 @@ def _rtf(layer: RTF, build: Builder, x: Node) -> Node:
 
 def _fixed(layer: FixedFilter, build: Builder, x: Node) -> Node:
     return build.add(Filter, x, b=frozen(layer.b, torch.float64), a=frozen(layer.a, torch.float64))
+
+
+def _loop(layer: FeedbackLoop, build: Builder, x: Node) -> Node:
+    a, c, curve = (frozen(part, torch.float64) for part in (layer.a, layer.c, layer.curve))
+    return build.add(Feedback, x, a=a, c=c, curve=curve)
 
 
 def _attention(layer: AttentionBlock, build: Builder, x: Node) -> Node:
@@ -109,8 +114,9 @@ def prepare(model: nn.Module) -> list[Use]:
             elif isinstance(module, RTF | RunningMean):
                 rule: Rule = _rtf if isinstance(module, RTF) else _mean
                 patches["_forward"] = partial(_as_node, module, rule, module._forward)
-            elif isinstance(module, FixedFilter):
-                patches["_forward"] = partial(_as_node, module, _fixed, module._forward)
+            elif isinstance(module, FixedFilter | FeedbackLoop):
+                rule = _fixed if isinstance(module, FixedFilter) else _loop
+                patches["_forward"] = partial(_as_node, module, rule, module._forward)
             elif isinstance(module, AttentionBlock):
                 own = module._read_from_rest
                 patches["_read_from_rest"] = partial(_as_node, module, _attention, own)

@@ -96,6 +96,15 @@ def misses(equation: Equation, v: Array, y: Array) -> list[Array]:
     return [_slopes(y, equation.slope) - v, y - equation.slope * np.cumsum(v)]
 
 
+def all_misses(equation: Equation, pieces: Sequence[Piece], kind: int = 0) -> Array:
+    """One kind of miss, on the training rows of all pieces, end to end."""
+    found = []
+    for piece, start in zip(pieces, equation.starts, strict=True):
+        miss = misses(equation, equation.simulate(piece.x, start), piece.y)[kind]
+        found.append(_known(miss, miss, bool(kind and equation.slope)))
+    return np.concatenate(found)
+
+
 def _slopes(y: Array, unit: float) -> Array:
     return np.diff(y, prepend=np.nan) / unit
 

@@ -1,8 +1,9 @@
 """The best linear model of a record, which also tells its dead time, integrators and memory."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import scipy.linalg
@@ -19,12 +20,20 @@ MARGIN = 0.98  # a larger model must bring the validation error down to this sha
 
 _LENGTHS = 1 << 11, 1 << 13, 1 << 16  # of the pieces; the first that outlasts the memory is used
 _MOST_WEIGHTS = 256  # of one output's equation
+_FEWEST_SAMPLES = 40
 _SHORTEST_DEAD_TIME = 8  # a filter holds a shorter one in its own taps
 
 
 class Fit(NamedTuple):
     equation: Equation
     error: float  # on the validation rows
+    risk: float  # that error, with what chance may have taken off it
+
+    @classmethod
+    def of(cls, equation: Equation, pieces: Sequence[Piece]) -> Self:
+        """Misses that vary slowly are few independent samples, which many weights fit by chance."""
+        error, samples = fitting.validation_error(equation, pieces), _samples(equation, pieces)
+        return cls(equation, error, error * math.exp(equation.shared_size / samples))
 
 
 class Linear(NamedTuple):
@@ -43,24 +52,36 @@ class Linear(NamedTuple):
 
 def linear_baseline(model: SignalModel) -> SignalModel | None:
     """The best linear model of the data that this one was fitted to. One from 0.2.0 has none."""
-    is_linear = model.plant and not model.plant.passes and not model.members
-    return model if is_linear else model.baseline
+    return model if model.is_linear else model.baseline
 
 
-def fit_linear(runs: Runs, given_dead_time: int | None = None) -> Linear:
+def fit_linear(runs: Runs, dead_time: int | None = None) -> Linear:
     """Transfer functions to each output, whose orders and delays do best on the validation rows."""
+    return fit_delays(runs, dead_time)[-1]
+
+
+def fit_delays(runs: Runs, dead_time: int | None) -> list[Linear]:
+    """The fit with this dead time, or with none. One with a dead time follows, if it is better."""
     length = next(filter(partial(_outlasts_memory, runs), _LENGTHS[:-1]), _LENGTHS[-1])
-    best = _fit_outputs(runs, length, [given_dead_time or 0] * runs.inputs)
-    if given_dead_time is None and any(dead_time := _find_dead_time(runs, length)):
-        delayed = _fit_outputs(runs, length, dead_time)
-        if delayed.error < 0.95 * best.error:
-            return delayed
-    return best
+    plain = _fit_outputs(runs, length, [dead_time or 0] * runs.inputs)
+    if dead_time is None and any(found := _find_dead_time(runs, length)):
+        delayed = _fit_outputs(runs, length, found)
+        if delayed.error < 0.95 * plain.error:
+            return [plain, delayed]
+    return [plain]
 
 
 def simplest_good(fits: Sequence[Fit]) -> Fit:
-    least = min(fit.error for fit in fits)
-    return next(fit for fit in fits if MARGIN * fit.error <= least)
+    least = min(fit.risk for fit in fits)
+    return next(fit for fit in fits if MARGIN * fit.risk <= least)
+
+
+def _samples(equation: Equation, pieces: Sequence[Piece]) -> float:
+    """How many independent samples the misses are worth, by Bartlett's formula."""
+    misses = np.nan_to_num(fitting.all_misses(equation, pieces, kind=-1), posinf=0, neginf=0)
+    power = np.abs(np.fft.rfft(misses / (np.abs(misses).max() + 1e-30))) ** 2 + 1e-30
+    worth = 2 * np.count_nonzero(misses) * power.mean() ** 2 / np.square(power).mean()
+    return max(_FEWEST_SAMPLES, float(worth))
 
 
 def climb(fit_at: Callable[[int], Equation], pieces: Sequence[Piece], above: int = 0) -> list[Fit]:
@@ -73,8 +94,7 @@ def climb(fit_at: Callable[[int], Equation], pieces: Sequence[Piece], above: int
     for order in (order for order in ORDERS if order > above):
         if fits and (order > highest or simplest_good(fits).equation.order < order / 4):
             break
-        equation = fit_at(order)
-        fits.append(Fit(equation, fitting.validation_error(equation, pieces)))
+        fits.append(Fit.of(fit_at(order), pieces))
     return fits
 
 

@@ -13,6 +13,7 @@ from spirula.layers import RTF
 from spirula.models import SignalModel
 from spirula.models.block import Activation
 from spirula.tasks.signal import feedback, linear
+from spirula.tasks.signal.equation import Equation
 from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.runs import Runs
 
@@ -38,37 +39,30 @@ class Recipe:
     ceiling: float = 6.0
     activation: Activation = "tanh"
     has_plant: bool = False
+    emphasis: float = 0.0
 
 
-def fit_plants(
-    runs: Runs, dead_time: int | None, **description: Any
-) -> tuple[SignalModel, SignalModel]:
-    """The best linear model, and the same with feedback wherever that does clearly better."""
-    found = linear.fit_linear(runs, dead_time)
-    plain = [(fit.equation, feedback.Unrolling()) for fit in found.best]
-    baseline = _plant_model(runs, found, plain, description)
-    if runs.is_audio:
-        return baseline, baseline
-    looped = list(map(feedback.fit_feedback, found.fits, found.pieces))
-    if not any(unrolling.passes for _, unrolling in looped):
-        return baseline, baseline
-    return baseline, _plant_model(runs, found, looped, {**description, "baseline": baseline})
+def fit_plants(runs: Runs, dead_time: int | None, **description: Any) -> list[SignalModel]:
+    """Linear models with and without a dead time, and each with feedback where that does better."""
+    models = []
+    for found in linear.fit_delays(runs, dead_time):
+        models.append(_plant_model(runs, found, [fit.equation for fit in found.best], description))
+        if not runs.is_audio:
+            equations = list(map(feedback.fit_feedback, found.fits, found.pieces))
+            if any(len(equation.c) for equation in equations):
+                models.append(_plant_model(runs, found, equations, description))
+    return models
 
 
 def _plant_model(
-    runs: Runs,
-    found: linear.Linear,
-    chosen: list[tuple[feedback.Equation, feedback.Unrolling]],
-    description: dict[str, Any],
+    runs: Runs, found: linear.Linear, equations: list[Equation], description: dict[str, Any]
 ) -> SignalModel:
-    equations, unrollings = zip(*chosen, strict=True)
-    errors = list(map(feedback.misfit, equations, found.pieces))
     model = SignalModel(
         runs.inputs,
         runs.targets,
         trunc_len=_memory(runs, found, description.get("sample_rate")),
         members=0,
-        plant=feedback.make_plant(equations, unrollings, errors),
+        plant=feedback.make_plant(equations, found.pieces, runs.origins),
         dead_time=found.dead_time if any(found.dead_time) else (),
         integrators=[place for place, equation in enumerate(equations) if equation.slope],
         **description,

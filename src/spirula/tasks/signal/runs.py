@@ -21,6 +21,8 @@ _PEAK_ROWS = 1 << 20
 class Runs:
     """Attributes:
     x, y: for each run, its inputs and targets with zero mean and unit spread. Audio keeps its zero.
+    origins: where each scaled target counts from in a piece. That is its true zero if it goes
+        there, as friction turns at zero speed.
     held: the validation stretches, each as a run's place and a slice of its rows.
     """
 
@@ -45,6 +47,8 @@ class Runs:
         self.x = [(u - self.input_mean) / self.input_spread for u, _ in runs]
         self.y = [(y - self.target_mean) / self.target_spread for _, y in runs]
         self.held = _stretches(self.y, share)
+        zero, y = -self.target_mean / self.target_spread, np.concatenate(self.y)
+        self.origins = zero * ((np.nanmin(y, axis=0) <= zero) & (zero <= np.nanmax(y, axis=0)))
 
     def hold_out_end(self, share: float) -> None:
         """Validate on the end of the last run instead."""
@@ -73,7 +77,8 @@ class Runs:
             times = np.arange(max(skipped, rows.start), rows.stop)
             x = self.x[place][times[:, None] - dead_time, np.arange(self.inputs)]
             y = self.training_targets(place)[times]
-            whole.append((x, y, np.where(np.isnan(y), self.y[place][times], np.nan)))
+            held = np.where(np.isnan(y), self.y[place][times], np.nan)
+            whole.append((x, y - self.origins, held - self.origins))
         return [
             [Piece(x, y[:, i], held[:, i]) for x, y, held in whole if np.isfinite(y[:, i]).any()]
             for i in range(self.targets)

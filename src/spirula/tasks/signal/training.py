@@ -15,7 +15,7 @@ from spirula.tasks.signal import released
 from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.recipe import Recipe, build, fit_plants, propose
 from spirula.tasks.signal.runs import Run, Runs
-from spirula.tasks.signal.windows import Tape, Validation, with_pasts
+from spirula.tasks.signal.windows import Tape, Validation
 from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
 from spirula.training.devices import choose_device
@@ -58,9 +58,11 @@ def fit_runs(
     record = Runs(runs, share, is_audio=bool(description.get("sample_rate")))
     if former := released.recipe_to_resume(options):
         record.hold_out_end(share)
-    linear, plant = fit_plants(record, dead_time, **description)
-    inputs = with_pasts(record, linear)
-    validation = Validation(record, inputs, plant.trunc_len)
+    validations = {m: Validation(record, m) for m in fit_plants(record, dead_time, **description)}
+    ranked = sorted(validations, key=lambda model: validations[model].error(model))
+    plant, linear = ranked[0], next(model for model in ranked if model.is_linear)
+    plant.baseline = None if plant is linear else linear
+    validation = validations[plant]
 
     def make_task(recipe: Recipe) -> _SignalTask:
         layers = recipe.width * recipe.blocks
@@ -71,7 +73,7 @@ def fit_runs(
         )
         with seeded(options.seed):
             model = build(recipe, None if former else plant, linear, **description)
-        return _SignalTask(model, recipe, record, inputs, validation)
+        return _SignalTask(model, recipe, record, validation)
 
     recipes = [former] if former else propose(record, plant, options)
     steps = min(_MOST_TRIAL_STEPS, int(recipes[0].steps * _TRIAL_SHARE))
@@ -85,15 +87,15 @@ def fit_runs(
     train(task, options)
 
     network = open_as(SignalModel, options.out)
-    best = min((linear, plant, network), key=validation.error)
+    validations[network] = validation
+    best = min((linear, plant, network), key=lambda model: validations[model].error(model))
     processes.agree(None)  # every process has read the network before it is replaced
     if best is not network and processes.index() == 0:
         save(best, options.out, overwrite=True)
     models = {"model": best, "network": network, "linear": linear}
-    predictions = {name: validation.predict(model) for name, model in models.items()}
+    predictions = {name: validations[model].predict(model) for name, model in models.items()}
     predictions["constant"] = np.broadcast_to(record.target_mean, validation.measured.shape)
-    is_linear = not best.members and not (best.plant and best.plant.passes)
-    return Fitted(best.cpu(), is_linear, validation.measured, predictions)
+    return Fitted(best.cpu(), best.is_linear, validation.measured, predictions)
 
 
 def _try(task: "_SignalTask", options: FitSignal) -> float:
@@ -117,13 +119,12 @@ class _SignalTask:
     metric = Metric("validation_relative_rmse", better="lower")
 
     def __init__(
-        self, model: SignalModel, recipe: Recipe, runs: Runs, inputs: Sequence[Array],
-        validation: Validation,
-    ) -> None:  # fmt: skip
+        self, model: SignalModel, recipe: Recipe, runs: Runs, validation: Validation
+    ) -> None:
         self.model, self.recipe, self.validation = model, recipe, validation
         self.default_steps, self.fingerprint = recipe.steps, f"{runs.fingerprint:08x}"
         self.validations = recipe.members * -(-32 // recipe.members)
-        self._data, self._member = (runs, inputs), 0
+        self._data, self._member = (runs, validation.inputs), 0
         self._tape: Tape | None = None  # made once the model is on its device, and resumed
 
     def optimizer(self) -> torch.optim.Optimizer:

@@ -1,10 +1,11 @@
 """A run's starting state, from its first measured outputs."""
 
 import copy
-import inspect
+import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy.optimize
 import torch
 from torch import Tensor
 
@@ -12,11 +13,6 @@ from spirula.models import SignalModel
 from spirula.ops import Array
 
 _LONGEST_PAST = 2048
-
-
-class _LBFGS(torch.optim.LBFGS):
-    # Torch wraps this to hide it from its compiler, whose import takes a second.
-    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
 
 
 class Start(NamedTuple):
@@ -48,23 +44,25 @@ def infer_starts(model: SignalModel, u: Array, y: Array) -> Start:
     counts = known.sum(1, keepdim=True)
     summed = torch.tensor([place in model.integrators for place in range(model.out_channels)])
     length = min(model.trunc_len, _LONGEST_PAST) + max(model.dead_time, default=0)
-    noise = x.new_zeros(len(x), 1 + length, x.shape[2], requires_grad=True)
-    search = _LBFGS([noise], max_iter=100, history_size=30, line_search_fn="strong_wolfe")
+    shape = len(x), 1 + length, x.shape[2]
 
-    def past() -> Tensor:
+    def past(noise: Tensor) -> Tensor:
         return model.input_scaling.undo(noise[:, :1] + noise[:, 1:])  # white noise about a level
 
-    def misses() -> tuple[Tensor, Tensor]:
-        miss = (targets - model(torch.cat([past(), x], dim=1))[:, length:]).where(known, 0)
+    def misses(noise: Tensor) -> tuple[Tensor, Tensor]:
+        miss = (targets - model(torch.cat([past(noise), x], dim=1))[:, length:]).where(known, 0)
         offset = summed * miss.sum(1, keepdim=True) / counts.clamp(min=1)
         return known * (miss - offset) / spread, offset[:, 0]
 
-    def surprise() -> Tensor:
-        variance = misses()[0].square().sum(1, keepdim=True) / counts.clamp(min=1)
-        value: Tensor = (counts * (variance + 1e-12).log()).sum() + noise.square().sum()
-        (noise.grad,) = torch.autograd.grad(value, noise)
-        return value.detach()
+    def surprise(flat: Array) -> tuple[float, Array]:
+        noise = torch.tensor(flat.reshape(shape), requires_grad=True)
+        variance = misses(noise)[0].square().sum(1, keepdim=True) / counts.clamp(min=1)
+        value = (counts * (variance + 1e-12).log()).sum() + noise.square().sum()
+        return value.item(), torch.autograd.grad(value, noise)[0].flatten().numpy()
 
-    search.step(surprise)
-    with torch.no_grad():
-        return Start(past().numpy(), misses()[1].numpy())
+    limits = {"maxiter": 100, "maxfun": 150}
+    found = scipy.optimize.minimize(
+        surprise, np.zeros(math.prod(shape)), jac=True, method="L-BFGS-B", options=limits
+    )
+    noise = torch.from_numpy(found.x.reshape(shape))
+    return Start(past(noise).numpy(), misses(noise)[1].numpy())

@@ -15,12 +15,13 @@ from spirula.tasks.signal.runs import Runs
 from spirula.tasks.signal.warmup import infer_starts
 from spirula.training import processes
 
+X = {}
 _WARM_UP = 64  # the rows that tell a run's starting state
 _WALKS, _WINDOWS_A_WALK = 4, 16
 _LEAD_ROWS = 1 << 17  # that a validation runs before its stretches, all together
 
 
-def with_pasts(runs: Runs, model: SignalModel) -> list[Array]:
+def _with_pasts(runs: Runs, model: SignalModel) -> list[Array]:
     """Each run's inputs, after the past that by this model explains its first outputs."""
     x = np.tile(runs.input_mean, (len(runs.x), _WARM_UP, 1))
     y = np.full((len(x), _WARM_UP, runs.targets), np.nan)
@@ -36,12 +37,14 @@ class Validation:
     """The held-out stretches, each run freely after a long lead.
 
     Attributes:
+        inputs: each run's, after the past that by the plant explains its first outputs.
         measured: their targets, (rows, targets), end to end.
     """
 
-    def __init__(self, runs: Runs, inputs: Sequence[Array], memory: int) -> None:
+    def __init__(self, runs: Runs, plant: SignalModel) -> None:
+        self.inputs = inputs = _with_pasts(runs, plant)
         self._spread, self._lengths = runs.target_spread, [r.stop - r.start for _, r in runs.held]
-        lead = min(max(4 * memory, _LEAD_ROWS // len(runs.held)), max(map(len, inputs)))
+        lead = min(max(4 * plant.trunc_len, _LEAD_ROWS // len(runs.held)), max(map(len, inputs)))
         length = lead + max(self._lengths)
         self._x = np.full((len(runs.held), length, runs.inputs), np.nan)
         self._y = np.full((len(runs.held), length, runs.targets), np.nan)
@@ -112,7 +115,9 @@ class Tape:
         else:
             rows, y = self._walk(network, random)
         miss, scored = y - self._y[rows], self._scored[rows]
-        loss = _rms(miss * scored)
+        loss = _rms(known := miss * scored)
+        if self._recipe.emphasis:
+            loss = loss + self._recipe.emphasis * _rms(known[:, 1:] - 0.85 * known[:, :-1])
         if not len(self._integrators):
             return loss
         drift = (miss * self._summed[rows])[..., self._integrators].cumsum(1)
@@ -133,7 +138,9 @@ class Tape:
             )
             with torch.no_grad():
                 can_carry = Block.run_fused(modules, self._x[lead], None, carried) is not None
-            if not can_carry:  # as on a GPU, where each window is given its own lead
+            if not can_carry or X.get(
+                "fresh"
+            ):  # as on a GPU, where each window is given its own lead
                 rows = self._rows(starts, -recipe.memory, recipe.window)
                 return rows[:, recipe.memory :], network(self._x[rows])[:, recipe.memory :]
             self._walks[turn] = starts, carried
@@ -168,7 +175,9 @@ def _rows(runs: Runs, place: int, u: Array, model: SignalModel) -> tuple[Array, 
         np.pad(part, [(len(u) - len(y), 0), (0, 0)]) for part in (y, scored, summed)
     )
     if model.plant:
-        y = (y - x[:, model.in_channels :]) / model.plant.error.numpy(force=True)
+        y = (
+            y - x[:, model.in_channels :] - model.plant.level.numpy(force=True)
+        ) / model.plant.error.numpy(force=True)
     return x, np.where(summed, np.nan_to_num(y), 0), scored, summed
 
 
