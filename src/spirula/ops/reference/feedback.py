@@ -23,7 +23,7 @@ def feed_back(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The state is that of C/A in the transposed direct form."""
     outputs = [x[:, :0].to(state.dtype)]
-    for t, now in enumerate(clear_padding(x, lengths).split(1, dim=1)):  # type: ignore[no-untyped-call]
+    for t, now in enumerate(clear_padding(x, lengths)[:, :, None].unbind(1)):
         before = state if reset is None else state.masked_fill(reset[:, t, None, None], 0)
         outputs.append(v := now + before[:, :1])
         after = F.pad(before[:, 1:], (0, 0, 0, 1)) + c.T * force(v, curve) - a.T * before[:, :1]

@@ -15,7 +15,6 @@ from spirula.tasks.signal.runs import Runs
 from spirula.tasks.signal.warmup import infer_starts
 from spirula.training import processes
 
-X = {}
 _WARM_UP = 64  # the rows that tell a run's starting state
 _WALKS, _WINDOWS_A_WALK = 4, 16
 _LEAD_ROWS = 1 << 17  # that a validation runs before its stretches, all together
@@ -138,9 +137,7 @@ class Tape:
             )
             with torch.no_grad():
                 can_carry = Block.run_fused(modules, self._x[lead], None, carried) is not None
-            if not can_carry or X.get(
-                "fresh"
-            ):  # as on a GPU, where each window is given its own lead
+            if not can_carry:  # as on a GPU, where each window is given its own lead
                 rows = self._rows(starts, -recipe.memory, recipe.window)
                 return rows[:, recipe.memory :], network(self._x[rows])[:, recipe.memory :]
             self._walks[turn] = starts, carried
