@@ -4,9 +4,12 @@ import ast
 import re
 import subprocess
 import sys
+import tomllib
+from itertools import chain
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 LEVELS = [
@@ -46,6 +49,7 @@ def test_imports_point_one_way(package):
 @pytest.mark.parametrize(
     ("program", "heavy"),
     [
+        ("import spirula.data.records, spirula.data.sequences", {"torch", "polars"}),
         ("import spirula.cli", {"torch", "llvmlite"}),
         ("import spirula.tasks.plain_fft", {"tyro"}),  # make gpu-check installs nothing
         ("from spirula import *", {"accelerate", "matplotlib", "soundfile", "spirula.data"}),
@@ -54,6 +58,18 @@ def test_imports_point_one_way(package):
 def test_imports_are_light(program, heavy):
     command = [sys.executable, "-c", f"{program}; import sys; print(*sys.modules)"]
     assert not heavy & set(subprocess.check_output(command, text=True).split())
+
+
+def test_what_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = [x for name, x in project["optional-dependencies"].items() if name != "dev"]
+    declared = {x.name: x for x in map(Requirement, chain(project["dependencies"], *extras))}
+    assert "0.23.3" in declared["tokenizers"].specifier  # which transformers needs
+    texts = (path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
+    pattern = re.compile(r"^ *(?:import (\w+)|from (\w+)[\w.]* import )", re.MULTILINE)
+    imported = {a or b for text in texts for a, b in pattern.findall(text)}
+    others = {"spirula", "PIL", "triton"}  # PIL is pillow, and Triton comes with torch
+    assert not imported - sys.stdlib_module_names - others - declared.keys()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)

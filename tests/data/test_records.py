@@ -41,7 +41,9 @@ def test_refused_paths(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_tables_round_trip_in_even_blocks(tmp_path, name, dtype):
+@pytest.mark.parametrize("many", [1, 10**6], ids=["polars", "python"])
+def test_tables_round_trip_in_even_blocks(tmp_path, monkeypatch, name, dtype, many):
+    monkeypatch.setattr("spirula.data.writers._MANY_CELLS", many)
     random = np.random.default_rng(0)
     values = (random.normal(size=(5000, 2)) * 10.0 ** random.integers(-30, 30, 2)).astype(dtype)
     path, names = tmp_path / name, ['speed, "raw"', "µm; x"]

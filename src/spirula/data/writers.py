@@ -33,7 +33,7 @@ Writer = Callable[[io.FileIO, Blocks], int]  # it returns the rows written
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _LARGEST_RIFF = 2**32 - 2**16  # WAV counts bytes in 32 bits, and becomes RF64 past that
 _MOST_FLAC_CHANNELS, _HIGHEST_FLAC_RATE = 8, 655_350
-_MANY_CELLS = 2**13  # in a block, from which Polars repays its import
+_MANY_CELLS = 2**14  # in a block. Fewer come from short files, which would not repay Polars' import
 _log = logging.getLogger("spirula")
 
 

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import math
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +29,7 @@ from spirula.errors import SpirulaError
 HEAD_LINES, _USUAL_HEAD_LINES, _WIDE_HEAD_LINES, _FEWEST_HEAD_LINES = 1000, 100, 32, 8
 _HEAD_CHARACTERS = 2**15  # past which fewer lines are looked at
 LONG_STRETCH = 2**12  # in characters, from which Polars is the faster
+LONG_TABLE = 2**19  # and from which it repays its import
 _PIECES = 16  # that an irregular stretch is cut into, so that most of it is still read fast
 _SUMMARY = re.compile(cell.SUMMARY)
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)?")
@@ -94,8 +96,12 @@ class TextTable:
         return f" from line {self.layout.start + 1:,}{notes}"
 
     def read(self, numbers: Sequence[int], texts: Sequence[int] = ()) -> Iterator[Stretch]:
+        seen = 0
+
         def parse(text: str) -> Parsed | None:
-            if len(text) < LONG_STRETCH:
+            nonlocal seen
+            seen += len(text)
+            if len(text) < LONG_STRETCH or (seen < LONG_TABLE and "polars" not in sys.modules):
                 return None
             from spirula.data.tables.regular import read_regular
 
