@@ -65,6 +65,8 @@ def test_convolve_with_non_finite_inputs(directions, padded, resets):
         (999, 1000, 1000),
         (3, 9000, 8000),
         (700, 1536, 1001),
+        (150, 200, 200),
+        (2500, 5000, 4999),
     ],
 )
 def test_folded_kernel(order, period, length, channels, count, dtype):

@@ -22,6 +22,7 @@ from spirula.ops.codegen import (
     minimum,
     pointer,
     type_of,
+    variable,
     when,
     where,
 )
@@ -122,14 +123,30 @@ def step_up_backward(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: b
             for j in loop(REFLECTIONS):
                 gradient[j] = gradient[j] + dw[REFLECTIONS - 1 - j]
         for step in loop(steps - 1, -1, -1):
-            k = up.k[step]
-            slope = 1.0 - k * k
-            reflect(a, step, -k, 1.0 / slope)
-            dw[step] = (gradient[step] + dot(a.backwards(step - 1), gradient, step)) * slope
-            reflect(gradient, step, k)
+            dw[step] = _step_down(a, gradient, step, up.k[step])
         dlogit = _unshrink(up, dw, order)
         dlogits.store(first, dlogit.to(dlogits.element), count)
         dw.scatter(draw + first * order, count, order)
+
+
+def _step_down(a: Lanes, gradient: Lanes, order: Value, k: Value) -> Value:
+    """Undo one `reflect` of a, and pull its gradient back. Returns the gradient of k's angle."""
+    slope = 1.0 - k * k
+    scale, lower, upper = 1.0 / slope, variable(gradient[order]), variable(a.zero)
+
+    def undo(i: Value, j: Value) -> tuple[Value, Value]:
+        low, high, dlow, dhigh = a[i], a[j], gradient[i], gradient[j]
+        a[i], a[j] = low, high = (low - k * high) * scale, (high - k * low) * scale
+        gradient[i], gradient[j] = dlow + k * dhigh, dhigh + k * dlow
+        return high * dlow, low * dhigh
+
+    for i in loop(order // 2):
+        terms = undo(i, order - 1 - i)
+        lower += terms[0]
+        upper += terms[1]
+    with when((order & 1) > 0):
+        lower += undo(order // 2, order // 2)[0]
+    return (lower.get() + upper.get()) * slope
 
 
 def _unshrink(up: _StepUp, dw: Lanes, order: Value) -> Value:

@@ -68,9 +68,11 @@ def choose_shape(length: int, channels: int, dtype: torch.dtype) -> tuple[int, i
 
 
 def is_whole_size(size: int, dtype: torch.dtype) -> bool:
-    """Whether one column of this size can be transformed."""
+    """Whether one column of this size can be transformed, in room for whole squares."""
     lanes = HOST.vector_bytes // dtype.itemsize
-    return size % lanes**2 == 0 and math.prod(_radices(size // lanes)) == size // lanes
+    return (
+        size % lanes == 0 and size > lanes and math.prod(_radices(size // lanes)) == size // lanes
+    )
 
 
 def as_table(values: NDArray[Any], dtype: torch.dtype) -> Tensor:
@@ -85,7 +87,7 @@ def make_plan(size: int, columns: int, dtype: torch.dtype, angle: float, is_real
     angles, block = np.full((columns, 1), angle), size // lanes
     for radix in (*_radices(block), lanes):
         if block == 1:
-            angles = angles.reshape(-1, lanes)
+            angles = np.pad(angles.ravel(), (0, -angles.size % lanes)).reshape(-1, lanes)
             levels.append(([square_pass(element, way) for way in (False, True)], lanes, 1))
         else:
             is_outer = is_real and not levels
@@ -97,16 +99,26 @@ def make_plan(size: int, columns: int, dtype: torch.dtype, angle: float, is_real
         angles = ((angles[:, None] + 2 * np.pi * steps) / radix).reshape(-1, angles.shape[1])
         block //= radix
 
-    def depth_first(level: int, first: int, vectors: int) -> Iterator[Pass]:
-        fits = vectors <= _FIRST_LEVEL_CACHE
-        for index in range(level, len(levels) if fits else level + 1):
-            ((forward, inverse), block, span), table = levels[index], tables[index]
-            twiddles = table.data_ptr() + first // block * (table.nbytes // len(table))
-            yield Pass(forward.address, inverse.address, first, twiddles, span, vectors // block)
-        if not fits:
-            for start in range(first, first + vectors, span):
-                yield from depth_first(level + 1, start, span)
+    # Squares that straddle the parts of a transform must wait for them all.
+    total = columns * size // lanes
+    last = len(levels) - bool(total % lanes)
 
-    passes = list(depth_first(0, 0, columns * size // lanes))
+    def make_pass(level: int, first: int, vectors: int) -> Pass:
+        ((forward, inverse), block, span), table = levels[level], tables[level]
+        twiddles = table.data_ptr() + first // block * (table.nbytes // len(table))
+        return Pass(forward.address, inverse.address, first, twiddles, span, -(-vectors // block))
+
+    def depth_first(level: int, first: int, vectors: int) -> Iterator[Pass]:
+        if vectors <= _FIRST_LEVEL_CACHE:
+            yield from (make_pass(index, first, vectors) for index in range(level, last))
+            return
+        yield (outer := make_pass(level, first, vectors))
+        for start in range(first, first + vectors, outer.span):
+            yield from depth_first(level + 1, start, outer.span)
+
+    passes = [
+        *depth_first(0, 0, total),
+        *(make_pass(i, 0, total) for i in range(last, len(levels))),
+    ]
     table = np.array([size, columns, len(passes), *itertools.chain(*passes)])
     return Plan(size, columns, as_table(table, torch.int64), tables)

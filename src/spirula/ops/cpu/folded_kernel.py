@@ -91,10 +91,16 @@ class _Chirp:
 class _Direct(_Chirp):
     """The plain transform, in float64. Its spectrum is the one block of bins, in any order."""
 
+    def __init__(self, table: Pointer, element: Type) -> None:
+        super().__init__(table, element)
+        self.vectors = self.step // WIDE  # with the spare ones that fill its last square
+
     def analyse(self, values: Pointer, count: Value, spectrum: Spectrum) -> None:
         for at, lanes in tiles(count, WIDE):
             spectrum[at // WIDE] = Complex(values.load(at, WIDE, lanes).to(FLOAT64), spectrum.zero)
         spectrum.clear((count + (WIDE - 1)) // WIDE, self.vectors)
+        for v in loop(self.plan.size // WIDE, self.vectors):
+            spectrum.memory[2 * WIDE * v] = 1  # or A would seem to have poles on the spare bins
         self.plan.forward(spectrum)
 
     def evaluate(self, spectrum: Spectrum, block: Value | int, bins: Spectrum) -> None:
@@ -260,9 +266,10 @@ def _circle(
 ) -> _Circle:
     if not bins:
         plan = make_plan(period, 1, torch.float64, 0.0, False)
-        weights = _as_vectors(np.full(period, 1 / period), torch.float64)
-        row = [plan.table.data_ptr(), 0, 0, period] * 2 + [weights.data_ptr(), period]
-        space = 4 * 16 * (period + WIDE)
+        bins = period + -period % WIDE**2
+        weights = _as_vectors(np.full(bins, 1 / period), torch.float64)
+        row = [plan.table.data_ptr(), 0, 0, bins] * 2 + [weights.data_ptr(), bins]
+        space = 4 * 16 * (bins + WIDE)
         return _Circle(as_table(np.array(row), torch.int64), True, space, [plan, weights])
     table, constants = [], []
     for size, block, precision in ((short, step, torch.float64), (long, bins, dtype)):
