@@ -148,3 +148,14 @@ def test_states_are_values():
     y = model.chunk(x[:, 10:], reset_rows(state, torch.tensor([True, False, False])))[0]
     assert_near(y, torch.cat([model(x[:1, 10:]), expected[1:]]), 1e-5)
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("target", [torch.float64, "meta"])
+def test_long_memory_may_start_after_a_move(target):
+    layer = RTF(4, 4, 64).to(target)
+    layer.start_with_long_memory()
+    if target != "meta":
+        expected = RTF(4, 4, 64)
+        expected.start_with_long_memory()
+        assert_near(layer.kernel(64).float(), expected.kernel(64), 1e-4)
+    assert all(weight.is_meta == (target == "meta") for weight in layer.parameters())

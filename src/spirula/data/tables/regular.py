@@ -153,12 +153,15 @@ def _cut_out(
 def _encode(text: str, separator: str) -> tuple[bytes, str]:
     """The text as Polars reads it, and its separator then."""
     content = (text if "\n" in text else text.replace("\r", "\n")).encode()
-    if separator != " " or not ("  " in text or "\n " in text or text[0] == " "):
+    if separator != " ":
+        return content, separator
+    codes = np.frombuffer(content, np.uint8)
+    is_space, follows_cell = codes[1:] == _SPACE, codes[:-1] > _SPACE
+    if text[0] != " " and not (is_space > follows_cell).any():  # one space between cells
         return content, separator
     # The first space after each cell becomes a tab. Polars passes over those before a number.
-    codes = np.frombuffer(content, np.uint8).copy()
-    ends = (codes[1:] == _SPACE) & (codes[:-1] > _SPACE)
-    codes[1:] -= ends.view(np.uint8) * np.uint8(_SPACE - _TAB)
+    codes = codes.copy()
+    codes[1:] -= (is_space & follows_cell).view(np.uint8) * np.uint8(_SPACE - _TAB)
     return codes.tobytes(), "\t"
 
 
