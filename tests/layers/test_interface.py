@@ -1,5 +1,6 @@
 """Arguments, shapes, states and `Sequential`."""
 
+import copy
 import math
 
 import pytest
@@ -152,10 +153,11 @@ def test_states_are_values():
 
 @pytest.mark.parametrize("target", [torch.float64, "meta"])
 def test_long_memory_may_start_after_a_move(target):
-    layer = RTF(4, 4, 64).to(target)
-    layer.start_with_long_memory()
+    plain = RTF(4, 4, 64)
+    layer = copy.deepcopy(plain).to(target)
+    for each in (plain, layer):
+        torch.manual_seed(0)
+        each.start_with_long_memory()
     if target != "meta":
-        expected = RTF(4, 4, 64)
-        expected.start_with_long_memory()
-        assert_near(layer.kernel(64).float(), expected.kernel(64), 1e-4)
+        assert_near(layer.kernel(64).float(), plain.kernel(64), 1e-4)
     assert all(weight.is_meta == (target == "meta") for weight in layer.parameters())

@@ -140,8 +140,8 @@ def to_number(cell: str, mark: str | None = ".", unit: str = "", grouped: bool =
             if mark
             else "its comma is ambiguous, so use decimal points and no thousands separators"
         )
-    plain = re.sub(f"[{other}{_SPACED}]", "", digits).replace(",", ".")
-    text = f"{number['sign']}{plain}{number['exponent'] or ''}".replace("\N{MINUS SIGN}", "-")
+    digits = re.sub(f"[{other}{_SPACED}]", "", digits).replace(",", ".")
+    text = f"{number['sign']}{digits}{number['exponent'] or ''}".replace("\N{MINUS SIGN}", "-")
     if math.isinf(value := float(text.replace("D", "e"))):
         raise ValueError("it must be a plain, finite number")
     return value
