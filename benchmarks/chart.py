@@ -7,7 +7,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = r"^\| (\d+), (\d+), (\d+) \| \d+ \| \d \| ([\d.]+) \| ([\d.]+)x \| ([\d.]+)x \|"
+# A figure in brackets is the default allocator's, and is left out.
+FIGURE = r" ([\d.]+)x?(?: \[[\d.]+x?\])? \|"
+ROW = r"^\| (\d+), (\d+), (\d+) \| \d+ \| \d \| \w+ \|" + 3 * FIGURE
 
 rows = [
     list(map(float, row)) for row in re.findall(ROW, (DOCS / "results.md").read_text("utf-8"), re.M)
@@ -18,7 +20,7 @@ axes = figure.add_subplot()
 for name, column, colour in (("the authors' code", 4, "C3"), ("plain torch.fft", 5, "C0")):
     axes.loglog(sizes, [row[column] for row in rows], "o", color=colour, label=f"over {name}")
 axes.axhline(1, color="0.6", linewidth=1)
-axes.set_yticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
+axes.set_yticks(leads := [1, 2, 5, 10, 20, 50], [f"{lead}x" for lead in leads])
 axes.set(
     xlabel="batch x length x channels",
     title="Spirula's lead: one RTF layer, forward and backward, on 2 cores",

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import tyro
@@ -22,7 +23,7 @@ from common import (
 )
 from torch import Tensor, nn
 
-from spirula import RTF
+from spirula import RTF, ops
 from spirula.tasks.plain_fft import PlainFFT
 
 with warnings.catch_warnings(action="ignore"):
@@ -74,6 +75,8 @@ class Case(NamedTuple):
 
 
 SMALLEST = [Case(1, 100, 1, 2, False, "fresh"), Case(1, 100, 2, 99, True, "trained")]
+# Few rows, many channels and an order near the length: nearly all the work is making the kernel.
+HARDEST = [Case(1, 206, 512, 150, False, "fresh"), Case(2, 1000, 100, 900, True, "slow")]
 
 
 def draw_cases(seed: int, count: int) -> list[Case]:
@@ -128,7 +131,7 @@ def compare_shapes(reference: Callable[..., nn.Module], seed: int, count: int) -
     print_row(
         ["batch, length, channels", "N", "ways", "weights", "Spirula, ms", *PEERS], header=True
     )
-    smallest = [time_case(case, reference) for case in SMALLEST]
+    smallest, hardest = ([time_case(c, reference) for c in cases] for cases in (SMALLEST, HARDEST))
     leads = [(case, time_case(case, reference)) for case in draw_cases(seed, count)]
     print()
     for index, (mean, least) in enumerate(((8, 3), (4, 2))):
@@ -136,7 +139,9 @@ def compare_shapes(reference: Callable[..., nn.Module], seed: int, count: int) -
         print_target(f"Geometric mean over {PEERS[index]}, of the drawn shapes", value, least=mean)
         value = min(lead[index] for case, lead in leads if math.prod(case[:3]) >= 100_000)
         print_target(f"Least lead over {PEERS[index]}, from 100,000 elements", value, least=least)
-    value = min(map(min, smallest + [lead for _, lead in leads]))
+        value = min(lead[index] for lead in hardest)
+        print_target(f"Least lead over {PEERS[index]}, on the two hardest", value, least=least)
+    value = min(map(min, smallest + hardest + [lead for _, lead in leads]))
     print_target("Least lead over any peer, on any shape", value, least=1)
 
 
@@ -161,12 +166,17 @@ def compare_memory_and_orders(reference: Callable[..., nn.Module]) -> None:
     for constraint, limit in (("stable", 2), ("none", 1.15)):
         layers = {str(n): RTF(256, n, 4096, constraint=constraint) for n in (16, 256, 2048)}
         steps_by_order = {n: training_step(awake(layer), x) for n, layer in layers.items()}
-        times = side_by_side(steps_by_order, rounds=10)
-        print_target(f"{constraint}: N = 256 over N = 16", times["256"] / times["16"], most=1.15)
-        print_target(f"{constraint}: N = 2048 over N = 16", times["2048"] / times["16"], most=limit)
+        # Order 16 takes the recurrence, so it is also held to the FFT, which higher orders take.
+        by_fft = mock.patch.object(ops, "recurrence_is_faster", lambda *_: False)
+        steps_by_order["16 by FFT"] = by_fft(steps_by_order["16"])
+        times = side_by_side(steps_by_order, seconds=0.05, rounds=8)
+        for base in ("16", "16 by FFT"):
+            for order, most in (("256", 1.15), ("2048", limit)):
+                name = f"{constraint}: N = {order} over N = {base}"
+                print_target(name, times[order] / times[base], most=most)
 
 
-def main(reference: Path, seed: int = 1, shapes: int = 30, orders: bool = True) -> None:
+def main(reference: Path, seed: int = 7, shapes: int = 30, orders: bool = True) -> None:
     """Args:
     reference: a folder whose published_code.py loads the authors' code.
     seed: of the shapes and the weights.
