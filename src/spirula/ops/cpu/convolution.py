@@ -50,6 +50,7 @@ from spirula.ops.cpu.segments import Segments, find_segments
 
 _PREFETCH_ROWS = 48
 _CYCLES_PER_ELEMENT = 3
+_SHARING = 8  # channels that could be moved in the time lost to cache lines that threads share
 _MOST_WINDOWS = 32
 _GAP = blur.HEAD  # zeros before each line, which also keep lines out of each other's cache sets
 
@@ -326,7 +327,8 @@ def _schedule(rows: int, longest: int, channels: int, dtype: torch.dtype, count:
     def cost(job: tuple[int, int, int, int]) -> float:
         """Each job transforms its taps, and moves whole tiles however few lanes it fills."""
         first, last, low, high = job
-        return (last - first + 0.7) * (high - low + -(-(high - low) // lanes) * lanes / 4)
+        moved = -(-(high - low) // lanes) * lanes + _SHARING * (high - low < channels)
+        return (last - first + 0.7) * (high - low + moved / 4)
 
     jobs = min(by_channels, by_rows, key=lambda jobs: max(map(cost, jobs)))
     widest = max(high - low for _, _, low, high in jobs)

@@ -29,6 +29,7 @@ from spirula.ops.cpu.segments import Segments
 
 SPAN = 64  # steps that all tiles take before any goes on, so that memory is read in order
 
+_SHARING_CYCLES = 48
 _NARROW = FLOAT32.vector().lanes
 
 
@@ -62,7 +63,9 @@ def plan(x: Tensor, order: int, segments: Segments, may_pack: bool) -> tuple[Lay
     layout = Layout(x.dtype, order, lanes, channels if rows > 1 else 0)
     groups, tiles = -(-batch // layout.rows), -(-channels // lanes)
     count = threads.threads_for(groups * tiles * time * (2 * order + 8))
-    if -(-groups // count) * tiles > -(-tiles // count) * groups:
+    # Threads that split the channels write to the same cache lines at each step.
+    sharing = _SHARING_CYCLES / (2 * order + 8)
+    if -(-groups // count) * tiles > (-(-tiles // count) + sharing) * groups:
         return layout, [(0, len(segments), *span) for span in threads.split(channels, count, lanes)]
     spans = threads.split(batch, count, layout.rows)
     if len(segments) > batch:
