@@ -2,17 +2,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARM ?= build/arm
 ARM_TESTS ?= tests/ops tests/test_law.py
+HOSTS := g++ clang lld pkg-config lv2-dev lilv-utils gcc-arm-none-eabi libnewlib-arm-none-eabi \
+	qemu-system-arm wasi-libc libclang-rt-dev-wasm32 $(if $(shell command -v node),,nodejs)
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-arm bench gpu-check
+.PHONY: demo test hosts test-arm bench gpu-check
 
 demo: .venv/.ready
 	$(BIN)/spirula demo
 
 test: .venv/.ready
+	command -v cc >/dev/null || $(BIN)/pip install -q -c constraints.txt ziglang
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
+
+# Exported C in an LV2 host, on an emulated Cortex-M4F, under Node and through ctypes. It needs
+# Debian's apt. MODEL is an audio model's folder; by default, the checks make their own.
+hosts: .venv/.ready
+	dpkg -s $(HOSTS) >/dev/null 2>&1 || \
+		{ $(SUDO) apt-get update && $(SUDO) apt-get install -y --no-install-recommends $(HOSTS); }
+	MODEL="$(MODEL)" $(BIN)/pytest -q -s tests/hosts/check_hosts.py
 
 # The kernel tests and the law as aarch64 code, under QEMU. It needs Debian's apt, and is slow.
 # ARM is the folder that keeps the set-up (6 GB), and ARM_TESTS holds pytest's arguments.

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from helpers import trained
 from torch import nn
 
-from spirula import RTF, AttentionBlock, TCBlock
+from spirula import RTF, AttentionBlock, SignalModel, TCBlock
 from spirula.layers import Composite
 
 
@@ -190,3 +190,15 @@ class Pedal(nn.Module):
 
 def pedal_inputs(batch, time):
     return torch.randn(batch, time, 1), torch.rand(batch, time, 1), torch.rand(batch, 2)
+
+
+def amplifier():
+    """Like the default model of audio, with slow poles among its filters."""
+    sizes = {"state_size": 4, "trunc_len": 4096, "ceiling": 9, "activation": "tanh"}
+    model = SignalModel(1, 1, sample_rate=48000, **sizes)
+    for layer in model.modules():
+        if isinstance(layer, RTF):
+            layer.start_with_long_memory(4)
+            layer.numerator.data += 0.02 * torch.randn_like(layer.numerator)
+    model.networks[0][-1].weight.data.normal_(std=0.05)
+    return model.eval()

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         save,
     )
     from spirula.ops import backend
-    from spirula.stream import Stream, export_onnx
+    from spirula.stream import Stream, export_c, export_lv2, export_onnx
     from spirula.tasks.few_shot.learner import Learner
     from spirula.tasks.policy.agent import Agent
 
@@ -53,6 +53,8 @@ __all__ = [
     "TCBlock",
     "backend",
     "detach_state",
+    "export_c",
+    "export_lv2",
     "export_onnx",
     "load",
     "reset_rows",

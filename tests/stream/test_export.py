@@ -132,12 +132,13 @@ def test_a_refusal_gives_the_reason(make, reason, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_example_needs_neither_torch_nor_spirula(tmp_path, monkeypatch):
+@pytest.mark.parametrize("flags", ["", "--block 16"])
+def test_the_example_needs_neither_torch_nor_spirula(flags, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, x = scaled_signal_model(), torch.randn(100, 5)
     save(model, "model")
     np.savetxt("x.txt", x)
-    assert spirula("export model --out model.onnx --block 16") == 0
+    assert spirula(f"export model --out model.onnx {flags}") == 0
     example = Path(__file__).parents[2] / "examples" / "run_onnx.py"
     program = (
         "import runpy, sys; sys.modules.update(torch=None, spirula=None, onnx=None, llvmlite=None);"

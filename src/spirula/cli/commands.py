@@ -3,6 +3,7 @@
 import json
 import operator
 import os
+import shlex
 from dataclasses import dataclass, make_dataclass
 from functools import reduce
 from pathlib import Path
@@ -16,6 +17,8 @@ from spirula.tasks.jobs import Command, Eval, Inspect, Job, OnModel, Run, find_j
 
 # For each suffix: the public function that writes it, and the flags that only it takes.
 EXPORTS: dict[str, tuple[str, tuple[str, ...]]] = {
+    ".c": ("export_c", ("sample_rate",)),
+    ".lv2": ("export_lv2", ("sample_rate",)),
     ".onnx": ("export_onnx", ("block",)),
 }
 
@@ -61,9 +64,11 @@ class Export(OnModel):
     """Write a model's stream to a file that runs without Python."""
 
     out: Path
-    """A new file, whose suffix picks the format."""
+    """A new name, whose suffix picks the format: .c (with its .h), .lv2 (a folder) or .onnx."""
+    sample_rate: float | None = None
+    """.c and .lv2: the rate in hertz, for a model that does not know its own."""
     block: int | None = None
-    """.onnx: steps in each call. By default 1."""
+    """.onnx: fix the number of steps in each call. By default any number will do."""
     overwrite: bool = False
     """Replace the file if it exists."""
 
@@ -77,9 +82,12 @@ class Export(OnModel):
         special = {name for _, names in EXPORTS.values() for name in names}
         flags = {name: value for name in special if (value := getattr(self, name)) is not None}
         for name in sorted(flags.keys() - own):
-            raise SpirulaError(f"--{name} does not apply to a {suffix} file.")
-        getattr(spirula, function)(self.model, self.out, overwrite=self.overwrite, **flags)
-        print(f"Wrote {self.out}")
+            raise SpirulaError(f"--{name.replace('_', '-')} does not apply to a {suffix} file.")
+        note = getattr(spirula, function)(self.model, self.out, overwrite=self.overwrite, **flags)
+        header = f" and {self.out.with_suffix('.h')}" if suffix == ".c" else ""
+        print(f"Wrote {self.out}{header}. {note}")
+        if suffix == ".lv2":
+            print(f"Build the plug-in with: make -C {shlex.quote(str(self.out))}")
 
 
 def all_commands() -> Any:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from spirula.compiler.graph import Attention, Convolution, Delay, id_limits
+from spirula import ops
+from spirula.compiler.graph import Attention, Convolution, Delay, Filter, id_limits
 from spirula.compiler.tracing import Trace, TraceError
 from spirula.compiler.tracing.examples import device_of, run_forward
 from spirula.models.wrappers import stand_in
@@ -38,8 +39,11 @@ def check(model: nn.Module, trace: Trace, advance: Advance, block: int | None = 
     pieces = [advance([x[:, a:b] for x in whole]) for a, b in itertools.pairwise(cuts)]
     found = [torch.cat(parts, dim=1)[:, :time] for parts in zip(*pieces, strict=True)]
     expected = _forward(model, trace, inputs)
-    dtypes = {y.dtype for y in found} | {node.dtype for node in trace.graph.nodes}
-    law, error = 1e-9 if dtypes == {torch.float64} else 1e-4, _error(found, expected)
+    dtypes = {y.dtype for y in expected} | {node.dtype for node in trace.graph.nodes}
+    # Any two ways to run clustered poles differ by far more than a rounding.
+    filters = (torch.from_numpy(n.a) for n in trace.graph.nodes if isinstance(n, Filter))
+    is_exact = dtypes == {torch.float64} and all(ops.is_well_conditioned(a).all() for a in filters)
+    law, error = 1e-9 if is_exact else 1e-4, _error(found, expected)
     if error > law and error > 10 * _rounding(model, trace, inputs, expected):
         raise TraceError(
             f"run in pieces, it differs from forward by {error:.1g} of its output. Its forward may "

@@ -82,6 +82,44 @@ class Policy(nn.Module):
             tokens[:, -2 - spaces.numbers : -2] = numbers.clip(-_FARTHEST, _FARTHEST)
         return tokens
 
+    def token_names(self) -> list[str]:
+        """What each channel of the actor's input is, for those who make it in another language."""
+        spaces, bound = self.spaces, f", within +-{_FARTHEST:g}"
+
+        def scaled(scaling: Scaling, i: int, name: str) -> str:
+            return f"({name} - {scaling.mean[i]:.9g}) / {scaling.spread[i]:.9g}{bound}"
+
+        sizes, is_index = range(spaces.size), spaces.kind == "index"
+        names = [f"observation == {i}" if is_index else f"observation[{i}]" for i in sizes]
+        if self.scaling.in_channels:
+            names = [scaled(self.scaling, i, name) for i, name in enumerate(names)]
+        earlier = [f"last {name}" for name in names if is_index]
+        if self.embedding is not None and (image := spaces.pixels):
+            count = self.actor.in_channels - spaces.token_size + image.stop - image.start
+            names[image.start : image.stop] = [f"embedding(image)[{i}]" for i in range(count)]
+        picks = [f"last {name}" for name in self.output_names()[: spaces.options]]
+        picks = [name.replace("logit of ", "") for name in picks]
+        later = [
+            *(*earlier, *picks, *(f"({name}) * scaled reward" for name in picks)),
+            *(f"last number[{i}] as drawn{bound}" for i in range(spaces.numbers)),
+            *(
+                "scaled reward: " + scaled(self.reward_scaling, 0, "reward"),
+                "an episode just ended",
+            ),
+        ]
+        return names + [f"{name}; 0 at first" for name in later]
+
+    def output_names(self) -> list[str]:
+        """What each of the actor's outputs is."""
+        choices, ends = (
+            enumerate(self.spaces.choices),
+            enumerate(zip(*self.spaces.ends, strict=True)),
+        )
+        logits = [f"logit of choice[{c}] == {i}" for c, count in choices for i in range(count)]
+        return logits + [
+            f"mean of number[{i}]; -1 is {a:.9g} and 1 is {b:.9g}" for i, (a, b) in ends
+        ]
+
     @torch.no_grad()
     def start_with_recall(self) -> None:
         """Point a first attention block at the steps that were taken in the present state.

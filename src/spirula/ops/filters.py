@@ -105,15 +105,17 @@ def state_fits_float32(b: Tensor, a: Tensor, span: float = math.inf) -> bool:
     moves in that time is rounded. b is (channels, order + 1), and a is (channels, order).
     """
     b, a = b.double(), F.pad(a.double(), (1, 0), value=1.0)
-    size = max(4096, 16 * b.shape[1])
-    even = torch.arange(8, size // 2 + 1).to(b) * (2 * math.pi / size)
-    low = even[0] * 1.25 ** torch.arange(-80, 0).to(b)
-    turns = torch.polar(b.new_ones(()), -torch.arange(b.shape[1]).to(b)[:, None] * low)
-    top, bottom = (
-        torch.cat([terms.to(turns) @ turns, torch.fft.rfft(terms, size)[:, 8:]], dim=1)
-        for terms in (b, a)
-    )
-    if not (bottom.diff().abs() < bottom[:, 1:].abs() / 2).all():
+    for size in (max(1024, 16 * b.shape[1]), 32768):
+        even = torch.arange(8, size // 2 + 1).to(b) * (2 * math.pi / size)
+        low = even[0] * 1.25 ** torch.arange(-80, 0).to(b)
+        turns = torch.polar(b.new_ones(()), -torch.arange(b.shape[1]).to(b)[:, None] * low)
+        top, bottom = (
+            torch.cat([terms.to(turns) @ turns, torch.fft.rfft(terms, size)[:, 8:]], dim=1)
+            for terms in (b, a)
+        )
+        if (bottom.diff().abs() < bottom[:, 1:].abs() / 2).all():
+            break
+    else:
         return False  # a resonance is narrower than these frequencies are apart
     gain = (top / bottom).abs()
     broadband = gain[:, len(low) :].square().mean(1, keepdim=True).sqrt()
@@ -122,9 +124,8 @@ def state_fits_float32(b: Tensor, a: Tensor, span: float = math.inf) -> bool:
     rounding += top[:, :1].abs() + bottom[:, :1].abs() * passed
     # A tone is taken to come with 1% of noise. An offset may come with none.
     gain[:, 1:] = gain[:, 1:].maximum(broadband / 100)
-    return bool(
-        ((rounding / bottom.abs()).norm(dim=0) <= _MOST_STATE_GAIN * gain.norm(dim=0)).all()
-    )
+    most = _MOST_STATE_GAIN * (1 if math.isinf(span) else 4)  # a level takes a constant away
+    return bool(((rounding / bottom.abs()).norm(dim=0) <= most * gain.norm(dim=0)).all())
 
 
 _folded_kernel = tuned(

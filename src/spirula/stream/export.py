@@ -1,7 +1,9 @@
 """A model's stream as files for other runtimes. Each is checked against `forward` first."""
 
+import copy
 import json
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +13,96 @@ from torch import Tensor, nn
 
 from spirula.compiler import passes
 from spirula.compiler.check import ROWS, Advance, check
-from spirula.compiler.tracing import Trace, trace
-from spirula.errors import SpirulaError, check_count, require
-from spirula.files import atomic_path
-from spirula.models import Classifier, SignalModel
+from spirula.compiler.graph import Graph
+from spirula.compiler.loops.machine import ANY_MACHINE
+from spirula.compiler.targets.c import Interface, check_supported, to_c, to_lv2
+from spirula.compiler.targets.cpu import Program
+from spirula.compiler.tracing import Trace, TraceError, trace
+from spirula.errors import SpirulaError, check_count, check_number, require
+from spirula.files import atomic_path, claim_folder
+from spirula.layers import AttentionBlock
+from spirula.models import Classifier, Policy, SignalModel
 from spirula.models.folder import Location, open_as
+from spirula.models.wrappers import unwrap
+from spirula.stream.facts import facts_of, graph_notes
 from spirula.stream.stream import sequence_model
 
 _LONGEST_BLOCK, _LARGEST_FILE = 16384, 2**31 - 1
-_FACTS: dict[type, tuple[str, ...]] = {  # kept in the file's metadata
-    SignalModel: ("inputs", "targets", "sample_rate"),
+_METADATA: dict[type, tuple[str, ...]] = {  # of an ONNX file
+    SignalModel: ("inputs", "targets", "sample_rate", "time_step", "delay"),
     Classifier: ("labels", "sample_rate"),
 }
+
+
+def export_c(
+    model: nn.Module | Location,
+    out: Location,
+    *,
+    example: Any = None,
+    sample_rate: float | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Write a model's stream as C99: the source `out`, and its header beside it.
+
+    For amp.c, the header declares `amp_state`, `amp_reset` and `amp_process`. It takes no compiler.
+
+    Args:
+        model: a module with a bounded state, or a saved model's folder.
+        out: the source file, whose name ends in .c.
+        example: an input of `forward`, or a tuple of them, as for `Stream`.
+        sample_rate: in hertz, for the header, if the model does not know its own.
+        overwrite: replace the files if they exist.
+
+    Returns:
+        What the header says of the code's precision.
+
+    Example:
+        >>> from spirula import RTF, export_c
+        >>> export_c(RTF(2, 4, 64), "smoother.c")
+        'It is float32 throughout.'
+    """
+    if (source := Path(out)).suffix.lower() != ".c":
+        raise SpirulaError(f"Cannot write C to {source}: its name must end in .c.")
+    with ExitStack() as stack:
+        paths = source.with_suffix(".h"), source
+        temporaries = [stack.enter_context(atomic_path(path, overwrite)) for path in paths]
+        graph, interface = _for_c(model, source.stem, example, sample_rate)
+        for temporary, text in zip(temporaries, to_c(graph, interface).values(), strict=True):
+            temporary.write_text(text, encoding="ascii")
+    return graph_notes(graph)[0]
+
+
+def export_lv2(
+    model: nn.Module | Location,
+    out: Location,
+    *,
+    example: Any = None,
+    sample_rate: float | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Write a model as the sources of an LV2 plug-in, which `make` builds in that folder.
+
+    Each channel of an input or output is an audio port. An input of (batch, knobs) gives knobs.
+
+    Args:
+        model: a module with a bounded state, or a saved model's folder.
+        out: a new folder, such as amp.lv2.
+        example: an input of `forward`, or a tuple of them, as for `Stream`.
+        sample_rate: in hertz, if the model does not know its own. The plug-in refuses any other.
+        overwrite: replace the plug-in's files if the folder exists.
+
+    Returns:
+        What the header says of the code's precision.
+    """
+    folder = Path(out)
+    with claim_folder(folder, None if overwrite else "pass --overwrite (overwrite=True)"):
+        graph, interface = _for_c(model, folder.resolve().stem, example, sample_rate)
+        interface.stem = interface.name  # make takes no spaces
+        with ExitStack() as stack:
+            for name, text in (to_lv2(interface) | to_c(graph, interface)).items():
+                temporary = stack.enter_context(atomic_path(folder / name, overwrite=True))
+                temporary.write_text(text, encoding="ascii")
+    return graph_notes(graph)[0]
 
 
 def export_onnx(
@@ -32,7 +112,7 @@ def export_onnx(
     example: Any = None,
     block: int | None = None,
     overwrite: bool = False,
-) -> None:
+) -> str:
     """Write a model's stream as an ONNX file.
 
     It takes `input` (batch, time, channels) and `state_0`, `state_1`, ..., which start as zeros.
@@ -40,11 +120,14 @@ def export_onnx(
     outputs of `forward` are `input_1`, `output_1`, and so on.
 
     Args:
-        model: a module, or a saved model's folder.
+        model: a module with a bounded state, or a saved model's folder.
         out: the file to write.
         example: an input of `forward`, or a tuple of them, as for `Stream`.
         block: fixes the steps of each call, which runs faster. By default any number will do.
         overwrite: replace the file if it exists.
+
+    Returns:
+        A sentence on the file's precision.
     """
     require("onnx", "onnx")
     from onnx.helper import set_model_props
@@ -54,16 +137,52 @@ def export_onnx(
     if block is not None:
         check_count("block", block, most=_LONGEST_BLOCK)
     with atomic_path(Path(out), overwrite) as temporary:
-        module = sequence_model(open_as(nn.Module, model))
+        module = _bounded(open_as(nn.Module, model))
         traced = trace(module, example)
         graph = passes.narrow_safe_filters(passes.in_float32(traced.graph))
         proto = to_onnx(graph, traced.inputs, [port for port in traced.outputs if port], block)
         if sum(len(constant.raw_data) for constant in proto.graph.initializer) > _LARGEST_FILE:
             raise SpirulaError("Cannot export this model: it passes ONNX's limit of 2 GiB.")
         check(module, traced, _evaluated(proto, traced), block)
-        facts = {name: getattr(module, name) for name in _FACTS.get(type(module), ())}
+        facts = {name: getattr(module, name) for name in _METADATA.get(type(module), ())}
         set_model_props(proto, {name: json.dumps(value) for name, value in facts.items() if value})
         temporary.write_bytes(proto.SerializeToString())
+    return graph_notes(graph)[0]
+
+
+def _bounded(model: nn.Module) -> nn.Module:
+    """The part that streams. A policy's attention need see no further than its longest trial."""
+    module = sequence_model(model)
+    if isinstance(policy := unwrap(model), Policy):
+        module = copy.deepcopy(module)
+        for layer in module.modules():
+            if isinstance(layer, AttentionBlock):
+                layer.window = layer.window or policy.actor.seq_len
+    return module
+
+
+def _for_c(
+    model: nn.Module | Location, stem: str, example: Any, sample_rate: float | None
+) -> tuple[Graph, Interface]:
+    """The loops that will be printed are checked here, as LLVM compiles them."""
+    whole = open_as(nn.Module, model)
+    module, facts = _bounded(whole), facts_of(unwrap(whole))
+    if sample_rate is not None:
+        check_number("sample_rate", sample_rate, 0)
+        if facts.sample_rate and abs(facts.sample_rate / sample_rate - 1) > 1e-6:
+            raise SpirulaError(f"This model runs at {facts.sample_rate:g} Hz, not {sample_rate:g}.")
+        facts.sample_rate = sample_rate
+    traced = trace(module, example)
+    interface = Interface(stem, traced.inputs, [port for port in traced.outputs if port], facts)
+    check_supported(traced.graph)
+    try:
+        graph = passes.narrow_safe_filters(passes.in_float32(traced.graph))
+        check(module, traced, Program(graph, ROWS, ANY_MACHINE))
+    except TraceError:
+        graph = passes.narrow_safe_filters(traced.graph)
+        check(module, traced, Program(graph, ROWS, ANY_MACHINE))
+    facts.notes += graph_notes(graph)
+    return graph, interface
 
 
 def _evaluated(proto: Any, traced: Trace) -> Advance:

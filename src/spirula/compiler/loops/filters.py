@@ -1,5 +1,8 @@
 """The loops of delays, filters and running means."""
 
+from functools import reduce
+from operator import add
+
 import numpy as np
 
 from spirula.compiler.graph import Array, Delay, Filter, Mean, State, numpy_type
@@ -158,7 +161,8 @@ class FilterRoutine(Routine[Filter]):
 def _follow(level: Pointer, latest: Value) -> tuple[Value, Value]:
     """Move a level to the latest w. Returns it and, exactly, how far it has moved."""
     before = level.load(0, latest.type.lanes)
-    level.store(0, after := flushed(before + latest))
+    after = before + latest
+    level.store(0, after := where(abs(after) < 1e-20, 0.0, after))  # then w decays to be flushed
     return after, after - before
 
 
@@ -171,25 +175,24 @@ def _filter(machine: Machine, source: View, target: View, type: Type, order: int
     lanes, count = machine.lanes(source.width, source.type, type), 2 * order + (3 if levels else 1)
 
     def run(j: Index, own: Pointer, kept: Pointer) -> None:
-        def term(i: int) -> Value:
-            return own.load(i * lanes, lanes)
-
+        b, a = (
+            [own.load((first + i) * lanes, lanes) for i in range(order + 1)] for first in (0, order)
+        )
         past = [variable(kept.load(i * lanes, lanes), "w") for i in range(order)]
         if levels:
             level, moved = _follow(levels + j, past[-1].get())
             for place in past:
                 place.set(place.get() - moved)
-            base, drain = term(count - 2) * level, term(count - 1) * level
+            base, drain = (own.load((count - i) * lanes, lanes) * level for i in (2, 1))
         for t in loop(steps, name="t"):
             old = [value.get() for value in past]
-            w, total = x.load(t * source.pitch + j, lanes).to(type), term(order) * old[0]
-            if levels:
-                w, total = w - drain, base + total
-            for lag in range(order, 0, -1):  # the latest comes last, as all else waits for it
-                w = w - term(order + lag) * old[-lag]
-            for lag in range(order - 1, -1, -1):
-                total = total + term(lag) * (old[-lag] if lag else w)
-            y.store(t * target.pitch + j, total.to(target.type))
+            # The input and the latest w come last, as all else waits for them.
+            echo, total = ([drain], [base]) if levels else ([], [])
+            echo += [a[lag] * old[-lag] for lag in range(order, 1, -1)]
+            total += [b[lag] * old[-lag] for lag in range(order, 0, -1)]
+            w = x.load(t * source.pitch + j, lanes).to(type)
+            w = (w - reduce(add, echo) if echo else w) - a[1] * old[-1]
+            y.store(t * target.pitch + j, (reduce(add, total) + b[0] * w).to(target.type))
             for place, value in zip(past, [*old[1:], w], strict=True):
                 place.set(value)
         for i, place in enumerate(past):

@@ -12,11 +12,13 @@ from spirula.ops.codegen import (
     HOST,
     Index,
     Kernel,
+    Lanes,
     Pointer,
     Type,
     Value,
     constant,
     loop,
+    named,
     tiles,
     variable,
     where,
@@ -25,10 +27,6 @@ from spirula.ops.codegen import (
 Kind = TypeVar("Kind", bound=Node)
 
 _WIDEST = 16  # lanes
-
-
-class Lanes(int):
-    """A loop's step of one vector. In C it is LANES, which may be any factor of this number."""
 
 
 class View(NamedTuple):
@@ -130,6 +128,7 @@ def window(rows: Array, starts: Array, length: int) -> Array:
     return np.array(rows[np.arange(len(rows))[:, None], places])
 
 
+@named
 def flushed(x: Value) -> Value:
     """A decaying state stops short of the denormal numbers, which are slow."""
     return where(abs(x) < (1e-30 if x.type.bits == 32 else 1e-200), 0.0, x)
@@ -142,7 +141,7 @@ def row_product(
     right: Callable[[Index, int], Value],
 ) -> list[Value]:
     """start[j] plus the sum over k of x(k) * right(k, j), in enough chains to fill the pipeline."""
-    ways = max(1, min(8 // len(start), depth // 4, 4))
+    ways = max(1, min(8 // len(start), depth // 2))
     firsts = [start, *[[constant(0, start[0].type)] * len(start)] * (ways - 1)]
     chains = [[variable(value, "sum") for value in first] for first in firsts]
     for k, count in tiles(depth, ways, name="k"):

@@ -11,8 +11,18 @@ from spirula.compiler.loops.machine import (
     panel_at,
     row_product,
 )
-from spirula.ops.codegen import Index, Kernel, Value, integer, kernel, loop, pointer
-from spirula.ops.codegen.activations import tanh
+from spirula.ops.codegen import (
+    Index,
+    Kernel,
+    Pointer,
+    Value,
+    integer,
+    kernel,
+    loop,
+    pointer,
+    tiles,
+)
+from spirula.ops.codegen.activations import gate, tanh
 
 
 class RecurrentRoutine(Routine[Recurrent]):
@@ -36,11 +46,6 @@ class RecurrentRoutine(Routine[Recurrent]):
         return {"hidden": own["hidden"][..., : self.y.width].copy()}
 
 
-def _gate(x: Value) -> Value:
-    """A sigmoid that is sooner ready. A gate's small values need no relative accuracy."""
-    return tanh(x * 0.5) * 0.5 + 0.5
-
-
 @kernel
 def _recurrent(machine: Machine, source: View, target: View, cell: str) -> None:
     """A GRU or an LSTM. x is the inputs' share of each gate."""
@@ -58,31 +63,50 @@ def _recurrent(machine: Machine, source: View, target: View, cell: str) -> None:
     lanes, pitch = machine.lanes(width, target.type), machine.pitch(width, target.type)
     remembered = pitch * (1 + (cell == "lstm"))
 
-    def advance(t: Value, j: Index) -> Value:
-        panel = panel_at(weight, j, (width + 1) * gates, lanes)
-
-        def right(k: Index, gate: int) -> Value:
-            return panel.load(k * (gates * lanes) + gate * lanes, lanes)
-
-        given = [x.load(t * source.pitch + j + gate * width, lanes) for gate in range(gates)]
-        first = [
-            right(width, gate) + (0 if cell == "gru" and gate == 2 else given[gate])
-            for gate in range(gates)
-        ]
-        sums = row_product(first, width, hidden.__getitem__, right)
+    def update(given: list[Value], sums: list[Value], j: Index, before: Pointer) -> Value:
         if cell == "gru":
-            new = tanh(given[2] + _gate(sums[0]) * sums[2])
-            return new + _gate(sums[1]) * (hidden.load(j, lanes) - new)
-        kept = _gate(sums[1]) * hidden.load(j + pitch, lanes) + _gate(sums[0]) * tanh(sums[2])
+            new = tanh(given[2] + gate(sums[0]) * sums[2])
+            return new + gate(sums[1]) * (before.load(j, lanes) - new)
+        kept = gate(sums[1]) * hidden.load(j + pitch, lanes) + gate(sums[0]) * tanh(sums[2])
         hidden.store(j + pitch, kept)
-        return _gate(sums[3]) * tanh(kept)
+        return gate(sums[3]) * tanh(kept)
+
+    def advance_columns(t: Index, column: Index, count: int, before: Pointer) -> None:
+        """All gates of `count` vectors share each hidden value that is loaded."""
+        panel, row = panel_at(weight, column, (width + 1) * gates, lanes), x + t * source.pitch
+
+        def right(k: Index, i: int) -> Value:
+            return panel.load(
+                k * (gates * lanes) + (i // gates * (width + 1) * gates + i % gates) * lanes, lanes
+            )
+
+        def given(i: int) -> Value:
+            return row.load(column + (i // gates * lanes + i % gates * width), lanes)
+
+        first = [
+            right(width, i) + (0 if cell == "gru" and i % gates == 2 else given(i))
+            for i in range(count * gates)
+        ]
+        sums = row_product(first, width, before.__getitem__, right)
+        for vector in range(count):
+            own, j = range(vector * gates, (vector + 1) * gates), column + vector * lanes
+            y.store(
+                t * target.pitch + j, update([*map(given, own)], [sums[i] for i in own], j, before)
+            )
+
+    def advance(t: Index, before: Pointer) -> None:
+        together = machine.registers * 3 // 4 // gates
+        for vector, count in tiles(-(-width // lanes), together):
+            assert isinstance(count, int)
+            for lane in machine.columns(0, min(width, lanes), lanes, "lane"):
+                advance_columns(t, lane + vector * lanes, count, before)
 
     for j in machine.columns(0, remembered, lanes):
         hidden.store(j, hidden.load(j, lanes) + start.load(j, lanes))
-    for t in loop(steps, name="t"):
-        for j in machine.columns(0, width, lanes):
-            y.store(t * target.pitch + j, advance(t, j))
-        for j in machine.columns(0, width, lanes):
-            hidden.store(j, y.load(t * target.pitch + j, lanes))
+    advance(0, hidden)
+    for t in loop(1, steps, name="t"):
+        advance(t, y + (t - 1) * target.pitch)
+    for j in machine.columns(0, width, lanes):
+        hidden.store(j, y.load((steps - 1) * target.pitch + j, lanes))
     for j in machine.columns(0, remembered, lanes):
         hidden.store(j, flushed(hidden.load(j, lanes) - start.load(j, lanes)))

@@ -216,7 +216,7 @@ def _panel_vectors(machine: Machine, target: View) -> int:
 
 class LinearRoutine(Routine[Linear]):
     def kernel(self) -> Kernel:
-        return _linear(self.machine, self.x, self.y)
+        return (_linear if self.y.width > 1 else _dot)(self.machine, self.x, self.y)
 
     def weights(self, node: Linear) -> dict[str, Array]:
         """The last panel is only as wide as it needs to be."""
@@ -228,6 +228,18 @@ class LinearRoutine(Routine[Linear]):
         whole, weight = width // columns * columns, node.weight.T
         panels = in_panels(weight[:, :whole], columns), padded(weight[:, whole:], width - whole)
         return {"weight": np.concatenate(panels, axis=None), "bias": padded(node.bias, width)}
+
+
+@kernel
+def _dot(machine: Machine, source: View, target: View) -> None:
+    """A linear layer with one output."""
+    x, y, weight, bias = (pointer(target.type, name) for name in ("x", "y", "weight", "bias"))
+
+    def dot(row: Pointer) -> Value:
+        return total_of(machine, source, lambda j, n: row.load(j, n) * weight.load(j, n))
+
+    for t in loop(integer("steps"), name="t"):
+        y[t * target.pitch] = bias[0] + dot(x + t * source.pitch)
 
 
 @kernel

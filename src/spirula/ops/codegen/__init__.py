@@ -19,11 +19,13 @@ Memory is addressed flat, by element, and no bound is checked.
 """
 
 from spirula.ops.codegen.control import (
+    Lanes,
     Variable,
     call_address,
     integer,
     local,
     loop,
+    named,
     otherwise,
     pointer,
     scalar,
@@ -69,6 +71,7 @@ __all__ = [
     "UINT8",
     "Index",
     "Kernel",
+    "Lanes",
     "Operand",
     "Pointer",
     "Processor",
@@ -85,6 +88,7 @@ __all__ = [
     "loop",
     "maximum",
     "minimum",
+    "named",
     "otherwise",
     "pointer",
     "product_tile",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
+from spirula.ops.codegen.control import named
 from spirula.ops.codegen.values import Type, Value, maximum, minimum, where
 
 _LOG_2 = math.log(2)
@@ -18,7 +19,7 @@ _TANH_BELOW = 1.0, 0.467801241, 0.0261748013, 0.00034157175, 8.54768779e-07
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The lowest power comes first."""
     result = x * coefficients[-1] + coefficients[-2]
-    for coefficient in coefficients[-3::-1]:
+    for coefficient in reversed(coefficients[:-2]):
         result = result * x + coefficient
     return result
 
@@ -54,12 +55,14 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
     return (rounded.view(whole) << fraction).view(x.type), slope * rest
 
 
+@named
 def exp(x: Value) -> Value:
     """It stops at 2^±80 in float32, and at 2^±700 in float64."""
     power, rest = _exp_parts(x)
     return power * rest + power
 
 
+@named
 def expm1(x: Value) -> Value:
     power, rest = _exp_parts(x)
     return power * rest + (power - 1.0)
@@ -71,6 +74,7 @@ def _log_ratio(s: Value) -> Value:
     return s * polynomial(s * s, [2 / (2 * n + 1) for n in range(terms)])
 
 
+@named
 def log(x: Value) -> Value:
     """For positive, normal x. Infinity gives NaN."""
     whole, fraction, bias = _layout(x)
@@ -79,22 +83,42 @@ def log(x: Value) -> Value:
     return exponent.to(x.type) * _LOG_2 + _log_ratio((rest - 1.0) / (rest + 1.0)) + (x - x)
 
 
+@named
 def softplus(x: Value) -> Value:
     small = exp(-abs(x))
     return maximum(0.0, x) + _log_ratio(small / (small + 2.0))
 
 
+@named
 def sigmoid(x: Value) -> Value:
     return 1.0 / (exp(-x) + 1.0)
 
 
+@named
 def tanh(x: Value) -> Value:
     if x.type.bits == 64:
         excess = expm1(x + x)
         return excess / (excess + 2.0)
-    x = clamp(x, -8.0, 8.0)
+    return _rational_tanh(x, 1)
+
+
+@named
+def gate(x: Value) -> Value:
+    """A sigmoid that is sooner ready, for where small values need no relative accuracy."""
+    return sigmoid(x) if x.type.bits == 64 else _rational_tanh(x, 0.5) + 0.5
+
+
+def _rational_tanh(x: Value, scale: float) -> Value:
+    """scale * tanh(scale * x), in float32."""
+    x = clamp(x, -8 / scale, 8 / scale)
     square = x * x
-    return x * polynomial(square, _TANH_ABOVE) / polynomial(square, _TANH_BELOW)
+    fourth = square * square
+
+    def in_halves(terms: Sequence[float], factor: float) -> Value:  # sooner ready than Horner's
+        c = [factor * term * scale ** (2 * n) for n, term in enumerate(terms)]
+        return (fourth * c[4] + polynomial(square, c[2:4])) * fourth + polynomial(square, c[:2])
+
+    return x * in_halves(_TANH_ABOVE, scale * scale) / in_halves(_TANH_BELOW, 1)
 
 
 def _scaled_tail(u: float) -> float:
@@ -112,5 +136,6 @@ def normal(x: Value) -> tuple[Value, Value]:
     return where(x < 0.0, tail, 1.0 - tail), bell * (1 / math.sqrt(2 * math.pi))
 
 
+@named
 def gelu(x: Value) -> Value:
     return x * normal(x)[0]

@@ -1,6 +1,7 @@
 """A kernel's parameters, variables, loops and branches."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -16,6 +17,21 @@ from spirula.ops.codegen.values import (
     current_body,
     record,
 )
+
+
+class Lanes(int):
+    """A loop's step of one vector. Printed as C, it may be any factor of this number."""
+
+
+def named(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """Mark a function of one value, so that printed C calls it by its name."""
+
+    @functools.wraps(function)
+    def call(x: Value) -> Value:
+        result = function(x)
+        return record("named", result.type, result, x, detail=function)
+
+    return call
 
 
 def scalar(type: Type, name: str = "number") -> Value:

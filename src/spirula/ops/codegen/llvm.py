@@ -79,7 +79,9 @@ class Printer:
     def _block(self, statements: list[Value]) -> None:
         for value in statements:
             name = self._names[value] = f"%v{len(self._names)}"
-            if value.op == "loop":
+            if value.op == "named":
+                self._names[value] = self._name(value.operands[0])
+            elif value.op == "loop":
                 self._loop(value, name)
             elif value.op == "if":
                 self._branch(value, name)
