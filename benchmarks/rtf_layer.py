@@ -167,7 +167,7 @@ def compare_memory_and_orders(reference: Callable[..., nn.Module]) -> None:
         layers = {str(n): RTF(256, n, 4096, constraint=constraint) for n in (16, 256, 2048)}
         steps_by_order = {n: training_step(awake(layer), x) for n, layer in layers.items()}
         # Order 16 takes the recurrence, so it is also held to the FFT, which higher orders take.
-        by_fft = mock.patch.object(ops, "recurrence_is_faster", return_value=False)
+        by_fft = mock.patch.object(ops, "recurrence_is_faster", mock.Mock(return_value=False))
         steps_by_order["16 by FFT"] = by_fft(steps_by_order["16"])
         times = side_by_side(steps_by_order, seconds=0.05, rounds=8)
         for base in ("16", "16 by FFT"):
