@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import torch
 
 from spirula import RTF, SignalModel, ops
@@ -88,3 +89,19 @@ def plant_model():
     model = SignalModel(2, 2, **sizes, plant=plant, dead_time=[3, 0], integrators=[1])
     model.networks[0][-1].bias.data.zero_()
     return trained(model)
+
+
+class _Runs(list):
+    reader = None
+
+
+def read_runs(data, inputs=(), targets=(), form=None, **options):
+    """A record's runs as (time, inputs + targets) arrays, in a list that has their `reader`."""
+    from spirula.data.records.reader import Form, Reader
+    from spirula.data.records.sources import find_parts
+
+    runs = _Runs()
+    runs.reader = Reader(find_parts(data, inputs, targets), form or Form(), **options)
+    runs += [np.concatenate(list(run.blocks)) for run in runs.reader.runs() if not run.is_gap]
+    runs.reader.report()
+    return runs

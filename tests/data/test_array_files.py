@@ -3,11 +3,11 @@ import struct
 import h5py
 import numpy as np
 import pytest
+from helpers import read_runs
 from scipy.io import savemat
 
 from spirula.data import records
 from spirula.data.records import read_blocks, read_record
-from spirula.data.records.pairs import Pair
 from spirula.errors import SpirulaError
 
 SERIES = np.random.default_rng(0).normal(size=(10, 3))
@@ -48,7 +48,7 @@ def test_integers_become_floats(save):
         (np.float64(4), "single number"),
         (np.ones(0), "is empty"),
         (np.ones((3, 3)), "time axis is unclear"),
-        (np.ones((3, 2, 2)), "3 runs of"),
+        (np.ones((3, 2, 9)), r"is \(runs, time, channels\)"),
         (np.array([1, 2, np.nan]), "nan in 'y' at data row 2"),
     ],
 )
@@ -123,27 +123,37 @@ def test_one_channel_has_a_name(save):
     with pytest.raises(SpirulaError, match="channels data_0 to data_2"):
         read_record(path, ["data_3"])
     with pytest.raises(SpirulaError, match="'data_1' is both"):
-        Pair(path, ["data"], ["data_1"], slice(None)).read()
+        read_runs(path, "data", "data_1")
 
 
-@pytest.mark.parametrize("shape", [(8, 50), (20, 30, 1), (4, 30, 2)])
-def test_runs_are_not_fitted_as_channels(save, shape):
+@pytest.mark.parametrize("shape", [(20, 30, 2), (3, 40_000, 2)])
+def test_three_axes_are_runs_time_and_channels(save, shape):
     u, y = np.random.default_rng(0).normal(size=(2, *shape))
-    with pytest.raises(SpirulaError, match="Several runs"):
-        Pair(save(u=u, y=y), ["u"], ["y"], slice(None)).read()
+    runs = read_runs(
+        save(u=u, y=y[:, :, 0], t=np.arange(shape[1]) / 8), "u", "y", rows=slice(2, 27)
+    )
+    np.testing.assert_array_equal(runs, np.concatenate([u, y[:, :, :1]], axis=2)[:, 2:27])
+    assert runs.reader.form.step == 1 / 8
+
+
+def test_rows_that_could_be_runs_or_channels_are_not_guessed(save):
+    u, y = np.random.default_rng(0).normal(size=(2, 8, 50))
+    with pytest.raises(SpirulaError, match="--stacked runs or --stacked channels"):
+        read_runs(path := save(u=u, y=y), "u", "y")
+    np.testing.assert_array_equal(read_runs(path, "u", "y", stacked="channels"), [np.r_[u, y].T])
+    for path in (save(u=u, y=y), save(u=u.T, y=y.T)):
+        np.testing.assert_array_equal(read_runs(path, "u", "y", stacked="runs"), np.dstack([u, y]))
 
 
 def test_what_cannot_be_runs_is_channels(save):
     path = save(u=SERIES.T, y=SERIES[:, 0], one_run=SERIES[None])
-    x, y = Pair(path, ["u", "one_run"], ["y"], slice(None)).read()
-    assert (x.shape, y.shape) == ((10, 6), (10, 1))
+    assert [run.shape for run in read_runs(path, ["u", "one_run"], "y")] == [(10, 7)]
 
 
-def test_a_time_vector_is_followed(save):
-    path = save(t=np.arange(10) % 6, u=SERIES)
-    assert len(read_record(path, ["u"], slice(6))) == 6
-    with pytest.raises(SpirulaError, match="restarts at data row 6"):
-        read_record(path, ["u"])
+def test_a_time_vector_or_a_rate_is_followed(save):
+    path = save(t=np.arange(10) % 6, u=SERIES, y=SERIES[:, 0])
+    assert [len(run) for run in read_runs(path, "u", "y")] == [6, 4]
+    assert read_runs(save(fs=200, u=SERIES, y=SERIES[:, 0]), "u", "y").reader.form.step == 0.005
 
 
 @pytest.mark.parametrize("order", ["C", "F"])

@@ -3,10 +3,10 @@ import pytest
 import soundfile
 
 from spirula.data.records import is_audio, read_record, sample_rate
-from spirula.data.records.pairs import Pair
 from spirula.data.sequences import read_examples
 from spirula.data.writers import write_blocks
 from spirula.errors import SpirulaError
+from spirula.tasks import FitSignal, fit_signal
 
 SAMPLES = np.random.default_rng(0).integers(-(2**15), 2**15, (20_000, 2)) / 2**15
 
@@ -107,7 +107,7 @@ def test_a_constant_target_is_refused(tmp_path):
     soundfile.write(dry, SAMPLES, 8000)
     soundfile.write(wet, SAMPLES * [1, 0], 8000)
     with pytest.raises(SpirulaError, match=r"constant: channel 1 of .*wet\.wav is 0"):
-        Pair(dry, [], [str(wet)], slice(None)).read()
+        fit_signal(FitSignal(dry, target=wet, out=tmp_path / "a"))
     table.write_text("u,y\n1,2.5\n2,2.5\n")
     with pytest.raises(SpirulaError, match="constant: 'y'"):
-        Pair(table, ["u"], ["y"], slice(None)).read()
+        fit_signal(FitSignal(table, ["u"], ["y"], out=tmp_path / "b"))

@@ -3,6 +3,7 @@ import tracemalloc
 import numpy as np
 import polars as pl
 import pytest
+from helpers import read_runs
 
 from spirula.data import text_files
 from spirula.data.records import open_record, read_blocks, read_record
@@ -178,7 +179,7 @@ def test_loggers_have_suffixes_of_their_own(tmp_path, suffix, caplog):
     rows = "".join(f"{n / 1000}\t{n}\t1\n" for n in range(2000))
     (path := tmp_path / f"rig{suffix}").write_text(head + rows)
     with caplog.at_level("INFO", "spirula"):
-        assert read_record(path, ["u", "y"]).shape == (2000, 2)
+        assert [run.shape for run in read_runs(path, "u", "y")] == [(2000, 2)]
     assert caplog.messages == [f"Read {path}: 2,000 rows of u and y from line 5, 1 ms apart."]
 
 
@@ -195,9 +196,9 @@ def test_parquet(tmp_path, monkeypatch):
     when = np.datetime64("2024-02-01", "ms") + 20 * np.arange(3)
     columns = {"when": when, "u": [1.5, 3, 5.5], "Y": [-2.25, 0.004, 6], "z": [1, None, 2]}
     pl.DataFrame(columns).write_parquet(path := tmp_path / "run [1]*.parquet")
-    with open_record(path, ["u", "y"]) as record:
-        assert np.concatenate(list(record)).tolist() == VALUES
-    assert record.clock.step == pytest.approx(0.02, rel=1e-4)
+    runs = read_runs(path, "u", "y")
+    assert runs[0].tolist() == VALUES
+    assert runs.reader.form.step == pytest.approx(0.02, rel=1e-4)
     for name, message in [("z", "gap in 'z' at data row 1"), ("when", "not numbers")]:
         with pytest.raises(SpirulaError, match=message):
             read_record(path, [name])

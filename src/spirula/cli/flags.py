@@ -55,7 +55,8 @@ def narrow_flags(merged: OnModel, flags: type[Flags], model: object) -> Flags:
     }
     subject, own = f"{merged.model}, a {type(model).__name__}", dataclasses.fields(flags)
     for name in sorted(given.keys() - {field.name for field in own}):
-        raise SpirulaError(f"{_flag(name)} does not apply to {subject}.")
+        what = "A second file" if name == "more_data" else _flag(name)
+        raise SpirulaError(f"{what} does not apply to {subject}.")
     for name in (field.name for field in own if field.default is dataclasses.MISSING):
         if name not in given:
             raise SpirulaError(f"{subject}, needs {_flag(name)}. {_help(flags, name)}")

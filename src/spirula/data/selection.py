@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -49,7 +48,7 @@ def loose(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().removeprefix("'").casefold()
 
 
-def find_column(path: Path, present: Sequence[str], name: str) -> int:
+def find_column(path: object, present: Sequence[str], name: str) -> int:
     """Return the position of `name`: an exact match, or else a loose one."""
     matches = [index for index, other in enumerate(present) if other == name] or [
         index for index, other in enumerate(present) if loose(other) == loose(name)

@@ -3,46 +3,60 @@
 import copy
 import json
 import math
+import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.signal
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
 from spirula.layers import RTF, AttentionBlock, Layer, Sequential
+from spirula.layers.fixed import FixedFilter
 from spirula.models import Classifier, SignalModel
 from spirula.models.folder import METRICS, Location, open_as
 from spirula.tasks import pictures
 from spirula.tasks.jobs import job_of
+from spirula.tasks.signal.reading import input_names, output_names
 
 _LONGEST_PROBE, _LONGEST_WITH_ATTENTION = 1 << 16, 256
 _MOST_ROOTS, _HIGHEST_ORDER = 4096, 256  # finding roots costs the cube of the order
+_MOST_PATHS = 9
+
+
+class _Path(NamedTuple):
+    """The impulse response from one input to one output."""
+
+    name: str
+    output: int
+    taps: NDArray[Any]
 
 
 def inspect_model(
     model: nn.Module | Location,
     out: Location | None = None,
     *,
-    data: Location | None = None,
+    data: Any = None,
     overwrite: bool = False,
     **selection: Any,
 ) -> dict[str, Any]:
     """Return a model's size, memory and stability, and draw it in the picture `out`, if given.
 
-    With `data`, the picture shows the model at work on it. For a signal model, `selection` takes
-    `input`, `target` and `rows`; for a few-shot model, `split`.
+    With `data`, the picture shows the model at work on it. For a signal model, `data` and
+    `selection` are as in `evaluate_signal`; for a few-shot model, `selection` takes `split`.
     """
-    if (given := [name for name, value in selection.items() if value]) and data is None:
+    if data is None and (given := [name for name, value in selection.items() if value]):
         raise SpirulaError(f"{min(given)} needs data to apply to.")
     found = open_as(nn.Module, model)
     job = job_of(found)
     layer = _as_layer(found.get_submodule(job.layer if job else ""))
     if out is None:
         return _examine(found, layer)[0]
-    with pictures.claim(Path(out), overwrite, [Path(data)] if data else []) as picture:
+    sources = [Path(data)] if isinstance(data, str | os.PathLike) else []
+    with pictures.claim(Path(out), overwrite, sources) as picture:
         if job and job.inspect:
             scene = job.load(job.inspect)(found, data, **selection)
         elif data is None:
@@ -68,33 +82,78 @@ def _as_layer(module: nn.Module) -> Layer:
 
 
 def _examine(model: nn.Module, layer: Layer) -> tuple[dict[str, Any], list[pictures.Panel]]:
-    """The model's figures, and panels of its filters."""
+    """The model's figures, and panels of its filters. `layer` is a copy, which this may change."""
+    sums, step = None, None
+    weights = sum(weight.numel() for weight in model.parameters())
+    if isinstance(layer, SignalModel):
+        # Its baseline is never run, and a running sum's response would never end.
+        sums, layer.integrator, layer.baseline = layer.integrator, None, None
+        step = 1 / layer.sample_rate if layer.sample_rate else layer.time_step
+        weights = sum(weight.numel() for weight in layer.parameters())
     filters = [module for module in layer.modules() if isinstance(module, RTF)]
-    poles, zeros = _roots(filters)
+    fixed = [module for module in layer.modules() if isinstance(module, FixedFilter)]
+    poles, zeros = _roots([*fixed, *filters])
     response = _response_at_rest(layer, filters)
     facts = {
         "type": type(model).__name__,
-        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "parameters": weights,
         "receptive_field": None if math.isinf(layer.receptive_field) else layer.receptive_field,
         "memory_length": None if response is None else _memory_length(response),
-        "filters": sum(len(rtf.direct) for rtf in filters),
+        "filters": sum(len(rtf.direct) for rtf in filters) + sum(x.channels for x in fixed),
         "unstable_filters": sum(int(rtf.unstable_channels().sum()) for rtf in filters),
         "largest_pole": float(np.abs(poles).max()) if len(poles) else None,
+        **(_signal_facts(layer) if isinstance(layer, SignalModel) else {}),
     }
     panels = []
     if len(poles):
         panels.append(pictures.poles_and_zeros(poles[:_MOST_ROOTS], zeros[:_MOST_ROOTS]))
-    if filters and response is not None:
-        shown = response[: max(16, _memory_length(response) * 3 // 2), :8]
-        rate = getattr(layer, "sample_rate", None)
-        panels += [
-            pictures.frequency_response(response[:, :8], rate),
-            pictures.impulse_response(shown),
-        ]
+    if (filters or fixed) and response is not None:
+        lines = _paths(layer, filters, response)
+        panels += _response_panels(lines, sums, step, _memory_length(response))
     elif filters:
         taps = filters[0].kernel(min(filters[0].period, 8 * filters[0].state_size))[:8].T.numpy()
         panels.append(pictures.impulse_response(taps, "Filters of the first layer"))
     return facts, panels
+
+
+def _signal_facts(model: SignalModel) -> dict[str, Any]:
+    return {
+        "sample_rate": model.sample_rate,
+        "time_step": model.time_step,
+        "delay": model.delay or None,
+        "dead_time": model.dead_time or None,
+        "integrators": [output_names(model)[place] for place in model.integrators] or None,
+    }
+
+
+def _paths(layer: Layer, filters: list[RTF], total: NDArray[Any]) -> list[_Path]:
+    """A few impulse responses: of a signal model's outputs one by one, and else of their sum."""
+    if not isinstance(layer, SignalModel):
+        return [_Path(f"input {n}", 0, taps) for n, taps in enumerate(total.T[:_MOST_PATHS])]
+    paths = []
+    for output, target in enumerate(output_names(layer)[: -(-_MOST_PATHS // layer.in_channels)]):
+        own = total if layer.out_channels == 1 else _response_at_rest(layer, filters, output)
+        assert own is not None
+        named = zip(input_names(layer), own.T, strict=True)
+        paths += [_Path(f"{name} to {target}", output, taps) for name, taps in named]
+    return paths[:_MOST_PATHS]
+
+
+def _response_panels(
+    paths: list[_Path], sums: FixedFilter | None, step: float | None, memory: int
+) -> list[pictures.Panel]:
+    """A Bode plot, from well below the slowest dynamics, and the impulse responses."""
+    shown, size = max(16, memory * 3 // 2), 1 << max(10, (16 * memory).bit_length())
+    frequencies, spectra, impulses = np.fft.rfftfreq(size)[1:], {}, []
+    for name, output, taps in paths:
+        b, a = (x[output].numpy() for x in sums.coefficients()) if sums else ([1.0], [1.0])
+        ratio = np.fft.rfft(b, size)[1:] / np.fft.rfft(a, size)[1:]
+        spectra[name] = np.fft.rfft(taps, size)[1:] * ratio
+        impulses.append(scipy.signal.lfilter(b, a, np.pad(taps, (0, shown))[:shown]))
+    return [
+        *pictures.bode(frequencies, spectra, step),
+        pictures.impulse_response(np.stack(impulses, axis=1), step=step),
+    ]
 
 
 def _history(path: Path) -> list[dict[str, float]]:
@@ -105,20 +164,21 @@ def _history(path: Path) -> list[dict[str, float]]:
     return [first, *rest]
 
 
-def _roots(filters: list[RTF]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _roots(filters: list[RTF | FixedFilter]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Every pole, and the zeros of as many filters as a picture can hold."""
-    if not filters or max(rtf.state_size for rtf in filters) > _HIGHEST_ORDER:
+    orders = [x.state_size if isinstance(x, RTF) else x.order for x in filters]
+    if not filters or max(orders) > _HIGHEST_ORDER:
         return np.empty(0), np.empty(0)
-    tops, bottoms = zip(*(rtf.coefficients() for rtf in filters), strict=True)
+    tops, bottoms = zip(*(x.coefficients() for x in filters), strict=True)
     poles = [np.roots(a) for rows in bottoms for a in np.unique(rows.numpy(), axis=0)]
-    numerators = [b for rows in tops for b in rows.numpy()][
-        : 1 + _MOST_ROOTS // filters[0].state_size
-    ]
+    numerators = [b for rows in tops for b in rows.numpy()][: 1 + _MOST_ROOTS // orders[-1]]
     return np.concatenate(poles), np.concatenate([np.roots(b) for b in numerators])
 
 
-def _response_at_rest(layer: Layer, filters: list[RTF]) -> NDArray[Any] | None:
-    """(lags, inputs): how the sum of the outputs moves with a small input that many steps ago."""
+def _response_at_rest(
+    layer: Layer, filters: list[RTF], output: int | None = None
+) -> NDArray[Any] | None:
+    """(lags, inputs): how an output, or their sum, moves with a small input that many steps ago."""
     if layer.in_channels is None or isinstance(layer, Classifier):  # a mean never forgets
         return None
     longest = min(
@@ -135,10 +195,12 @@ def _response_at_rest(layer: Layer, filters: list[RTF]) -> NDArray[Any] | None:
         if isinstance(layer, SignalModel)
         else torch.zeros(layer.in_channels)
     )
-    dtype, length = next(layer.parameters()).dtype, 1024
+    dtype = next(layer.parameters()).dtype
+    length = 1024 + 2 * max(getattr(layer, "dead_time", ()), default=0)
     while True:
         x = rest.to(dtype).repeat(1, int(min(length, longest)), 1).requires_grad_()
-        response = torch.autograd.grad(layer(x)[0, -1].sum(), x)[0][0].flip(0).double().numpy()
+        y = layer(x)[0, -1, slice(None) if output is None else output].sum()
+        response = torch.autograd.grad(y, x)[0][0].flip(0).double().numpy()
         if length >= longest or _memory_length(response) < length / 2:
             return response
         length *= 4

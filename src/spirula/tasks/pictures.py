@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spirula.data.records.clock import time_unit
 from spirula.errors import SpirulaError
 from spirula.files import atomic_path
 
@@ -45,13 +47,15 @@ def claim(
 
 
 def draw(path: Path, panels: Sequence[Panel], wide: Sequence[Panel] = ()) -> None:
-    """Panels go four to a row, and each wide one has a row to itself."""
-    columns = min(4, len(panels)) or 3
+    """Panels go up to five to a row, and each wide one has a row to itself."""
+    columns = len(panels) if 0 < len(panels) <= 5 else 4 if panels else 3
     heights = [3.3] * -(-len(panels) // columns) + [1.9] * len(wide)
     if not heights:
         raise SpirulaError("This model has nothing to draw.")
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(max(5.5, 3.5 * columns), sum(heights)), layout="constrained")
+        figure = Figure(
+            figsize=(max(5.5, min(16, 3.5 * columns)), sum(heights)), layout="constrained"
+        )
         grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
         for index, panel in enumerate(panels):
             panel(figure.add_subplot(grid[divmod(index, columns)]))
@@ -85,23 +89,56 @@ def poles_and_zeros(poles: Array, zeros: Array) -> Panel:
     return panel
 
 
-def frequency_response(response: Array, rate: int | None) -> Panel:
+def bode(frequencies: Array, responses: Mapping[str, Array], step: float | None) -> list[Panel]:
+    """Gain and phase of complex responses, at frequencies in cycles a step of `step` seconds."""
+    unit, scaled = ("frequency, Hz", frequencies / step) if step else ("cycles a step", frequencies)
+
+    def plot(axes: Axes, lines: Mapping[str, Array]) -> None:
+        for name, values in lines.items():
+            axes.semilogx(scaled, values, linewidth=1, label=name)
+        axes.set(xlabel=unit, xmargin=0)
+        axes.grid(which="both", color="0.92")
+        _plain_ticks(axes.xaxis)
+
+    def gain(axes: Axes) -> None:
+        lines = {name: 20 * np.log10(np.abs(x) + 1e-30) for name, x in responses.items()}
+        floor = max(values.max() for values in lines.values()) - 120
+        plot(axes, {name: values.clip(min=floor) for name, values in lines.items()})
+        axes.set(ylabel="gain, dB", title="Bode plot at rest: gain")
+        if len(lines) > 1:
+            axes.legend(fontsize="x-small")
+
+    def phase(axes: Axes) -> None:
+        plot(axes, {name: np.degrees(np.unwrap(np.angle(x))) for name, x in responses.items()})
+        axes.set(ylabel="phase, degrees", title="Bode plot at rest: phase")
+
+    return [gain, phase]
+
+
+def impulse_response(
+    response: Array, title: str = "Impulse response at rest", step: float | None = None
+) -> Panel:
     def panel(axes: Axes) -> None:
-        size = max(1024, len(response))
-        gain = 20 * np.log10(np.abs(np.fft.rfft(response, size, axis=0)) + 1e-30)
-        axes.plot(np.fft.rfftfreq(size) * (rate or 1), gain.clip(min=gain.max() - 100), linewidth=1)
-        unit = "Hz" if rate else "cycles a step"
-        axes.set(xlabel=unit, ylabel="gain, dB", title="Frequency response at rest")
+        label, scale = _time_axis(len(response), step)
+        axes.plot(np.arange(len(response)) * scale, response, linewidth=1)
+        axes.set(xlabel=label, title=title)
 
     return panel
 
 
-def impulse_response(response: Array, title: str = "Impulse response at rest") -> Panel:
-    def panel(axes: Axes) -> None:
-        axes.plot(response, linewidth=1)
-        axes.set(xlabel="steps", title=title)
+def _plain_ticks(axis: Axis) -> None:
+    """A logarithmic axis labels itself with formulas, which are turned off here."""
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
 
-    return panel
+
+def _time_axis(steps: float, step: float | None) -> tuple[str, float]:
+    """The label of an axis of so many steps, and the length of one step on it."""
+    if not step:
+        return "steps", 1
+    unit, size = time_unit(steps * step / 2)
+    unit, size = ("s", 1) if steps * step < 1000 and size > 1 else (unit, size)
+    return f"time, {'days' if unit == 'd' else unit}", step / size
 
 
 def training_curve(history: Sequence[dict[str, float]]) -> Panel:
@@ -116,6 +153,7 @@ def training_curve(history: Sequence[dict[str, float]]) -> Panel:
             side.set_ylabel(name.replace("_", " "), color=color)
             if 0 < 20 * min(values) < max(values):
                 side.set_yscale("log")
+                _plain_ticks(side.yaxis)
         axes.set(xlabel="step", title="Training")
 
     return panel
@@ -130,18 +168,46 @@ def attention(title: str, weights: Array) -> Panel:
     return panel
 
 
-def prediction(name: str, measured: Array, predicted: Array) -> list[Panel]:
+def prediction(
+    name: str,
+    measured: Array,
+    predicted: Array,
+    residual: Array | None = None,
+    *,
+    rows: Array | None = None,
+    step: float | None = None,
+    marks: Sequence[int] = (),
+) -> list[Panel]:
+    """A target beside its prediction, and their difference below.
+
+    The values stand at `rows`, which are `step` seconds apart. `marks` are where runs begin.
+    """
+    places = np.arange(len(measured)) if rows is None else rows
+    label, scale = _time_axis(places[-1], step)
+
+    def plot(axes: Axes, values: Array, **style: Any) -> None:
+        axes.plot(places * scale, values, **style)
+        is_known = np.pad(np.isfinite(values), 1)
+        is_alone = is_known[1:-1] & ~is_known[:-2] & ~is_known[2:]  # a line would not show these
+        axes.plot(places[is_alone] * scale, values[is_alone], ".", color=style["color"])
+        axes.set_xlim(0, max(1, places[-1]) * scale)
+
     def signals(axes: Axes) -> None:
-        axes.plot(measured, color="0.75", linewidth=3.5, label="measured")
-        axes.plot(predicted, color="C0", linewidth=1, label="model, in free run")
-        axes.set(ylabel=name, xmargin=0)
+        is_dense = len(places) > 1000
+        plot(axes, measured, color="0.7", linewidth=1.5 if is_dense else 3.5, label="measured")
+        plot(axes, predicted, color="C0", linewidth=0.5 if is_dense else 1, label="model, free run")
+        for row in marks:
+            axes.axvline(row * scale, color="black", linewidth=0.5, linestyle=":")
+        axes.set(ylabel=name)
         axes.legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 0.95))
 
-    def error(axes: Axes) -> None:
-        axes.plot(predicted - measured, color="C3", linewidth=1)
-        axes.set(xlabel="step", ylabel="error", xmargin=0)
+    def difference(axes: Axes) -> None:
+        plot(
+            axes, measured - predicted if residual is None else residual, color="C3", linewidth=0.7
+        )
+        axes.set(xlabel=label, ylabel="residual")
 
-    return [signals, error]
+    return [signals, difference]
 
 
 def curves(lines: Mapping[str, Array], title: str) -> Panel:

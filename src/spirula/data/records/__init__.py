@@ -1,5 +1,7 @@
 """Read records: time series in tables, files of arrays and audio.
 
+`open_record` gives one file's rows as they stand. `reader` makes runs of a system from several:
+`sources` lists them, `clock` follows their time columns, and `gaps` deals with missing values.
 Each format's module is imported on use, so that nobody waits for another format's library.
 """
 
@@ -11,7 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from spirula.data import tables
-from spirula.data.records.record import Record
+from spirula.data.records.record import NO_TIME, Chunk, Record, Stacked
+from spirula.data.records.sources import ARRAYS, SUFFIXES, Source
+from spirula.data.records.sources import is_audio as is_audio
 from spirula.data.records.table import table_record
 from spirula.data.report import report
 from spirula.data.selection import Block, Rows
@@ -19,47 +23,56 @@ from spirula.data.writers import write_blocks as write_blocks
 from spirula.errors import SpirulaError, check_count
 from spirula.files import system_errors
 
-ARRAYS = (".mat", ".npz")
-AUDIO = (".wav", ".flac", ".rf64")
 MAX_BYTES = 2**30  # of whatever is held in memory whole
 
 
 @contextmanager
 def open_record(
-    path: Path, columns: Sequence[str] | None, rows: slice = slice(None), *, gaps: bool = False
+    source: Source,
+    columns: Sequence[str] | None,
+    rows: slice = slice(None),
+    *,
+    gaps: bool = False,
+    time: str | None = NO_TIME,
+    stacked: Stacked | None = "channels",
 ) -> Iterator[Record]:
     """Open a record to read it in constant memory. A fault is raised when reading reaches it.
 
     Args:
-        path: A table, a file of arrays or audio.
+        source: A table, a file of arrays, audio, or arrays in memory.
         columns: The names of the columns or arrays to read, or None for audio.
-        rows: The data rows to read, counted from 0.
+        rows: The data rows to read, counted from 0. In a 3-D array, those of each run.
         gaps: Whether a missing value is given as NaN, and not refused.
+        time: The name of a time column to read as well, or None to look for one.
+        stacked: What 2-D arrays hold along their shorter axis. With None, doubt is an error.
 
     Yields:
         A `Record`, which iterates over float64 blocks of shape (time, channels).
     """
-    _check_file(path)
+    if isinstance(source, Path):
+        _check_file(source)
     chosen = Rows.from_slice(rows)
-    if is_audio(path):
+    if isinstance(source, Path) and is_audio(source):
         if columns:
-            raise SpirulaError(f"{path} is audio, so it has no column {columns[0]!r}.")
+            raise SpirulaError(f"{source} is audio, so it has no column {columns[0]!r}.")
         from spirula.data.audio import open_audio, read_audio
 
-        with open_audio(path) as audio:
+        with open_audio(source) as audio:
             names = [[str(channel) for channel in range(audio.channels)]]
-            blocks = read_audio(path, audio, chosen, gaps)
-            yield Record(path, names, blocks, sample_rate=audio.samplerate)
+            chunks = map(Chunk, read_audio(source, audio, chosen, gaps))
+            yield Record(source, names, chunks, sample_rate=audio.samplerate)
     elif not columns:
-        raise SpirulaError(f"Name the columns to read from {path}.")
-    elif path.suffix.lower() in ARRAYS:
+        raise SpirulaError(f"Name the columns to read from {source}.")
+    elif not isinstance(source, Path) or source.suffix.lower() in ARRAYS:
         from spirula.data.records.arrays import open_arrays
 
-        with open_arrays(path, columns, chosen, gaps, MAX_BYTES) as record:
+        with open_arrays(
+            source, columns, chosen, gaps=gaps, time=time, stacked=stacked, max_bytes=MAX_BYTES
+        ) as record:
             yield record
     else:
-        with tables.open_table(path) as table:
-            yield table_record(table, columns, chosen, gaps)
+        with tables.open_table(source) as table:
+            yield table_record(table, columns, chosen, gaps, time)
 
 
 def read_blocks(
@@ -81,32 +94,27 @@ def read_blocks(
 
 
 def read_record(path: Path, columns: Sequence[str] | None, rows: slice = slice(None)) -> Block:
-    """Return the chosen rows and columns as one (time, channels) array of at most 1 GiB."""
+    """Return the chosen rows and columns as one (time, channels) array of at most 1 GiB.
+
+    The rows come as they stand in the file, whatever a time column says.
+    """
     with open_record(path, columns, rows) as record:
-        values = hold(record, rows)
+        check_size(path, expected_bytes(record, rows))
+        blocks, size = [], 0
+        for block in record:
+            blocks.append(block)
+            check_size(path, size := size + block.nbytes)
         report((path, record.describe()))
-    return values
-
-
-def hold(record: Record, rows: slice) -> Block:
-    """Return all of a record that was opened for these rows, if it fits the limit."""
-    too_large = SpirulaError(
-        f"{record.path} is too large to hold in memory (the limit is {MAX_BYTES / 2**30:g} GiB); "
-        "choose a part with --rows A:B."
-    )
-    if _expected_bytes(record, Rows.from_slice(rows)) > MAX_BYTES:
-        raise too_large
-    blocks, size = [], 0
-    for block in record:
-        blocks.append(block)
-        size += block.nbytes
-        if size > MAX_BYTES:
-            raise too_large
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
-def is_audio(path: Path) -> bool:
-    return path.suffix.lower() in AUDIO
+def check_size(source: object, size: int) -> None:
+    """Refuse to hold more bytes of a record than the limit."""
+    if size > MAX_BYTES:
+        raise SpirulaError(
+            f"{source} is too large to hold in memory (the limit is {MAX_BYTES / 2**30:g} GiB); "
+            "choose a part with --rows A:B."
+        )
 
 
 def sample_rate(path: Path) -> int | None:
@@ -146,18 +154,18 @@ def regroup(blocks: Iterable[Block], size: int) -> Iterator[Block]:
         yield np.concatenate(held)
 
 
-def _expected_bytes(record: Record, rows: Rows) -> int:
+def expected_bytes(record: Record, rows: slice) -> int:
     """Judge a record's size without reading it. Files of arrays check their own."""
-    row_bytes = 8 * sum(map(len, record.channels))
-    if is_audio(record.path):
+    path, row_bytes = record.source, 8 * sum(map(len, record.channels))
+    if not isinstance(path, Path) or path.suffix.lower() in ARRAYS:
+        return 0
+    if is_audio(path):
         from spirula.data.audio import open_audio
 
-        with open_audio(record.path) as audio:
-            return row_bytes * len(range(audio.length or 0)[rows.start : rows.stop])
-    if record.path.suffix.lower() in ARRAYS:
-        return 0
-    size = record.path.stat().st_size
-    return size if rows.stop is None else min(size, row_bytes * (rows.stop - rows.start))
+        with open_audio(path) as audio:
+            return row_bytes * len(range(audio.length or 0)[rows])
+    size = path.stat().st_size
+    return size if rows.stop is None else min(size, row_bytes * len(range(rows.stop)[rows]))
 
 
 def _check_file(path: Path) -> None:
@@ -166,7 +174,7 @@ def _check_file(path: Path) -> None:
             raise SpirulaError(f"{path} does not exist.")
         if path.is_dir():
             raise SpirulaError(f"{path} is a folder, not a file.")
-        if path.suffix.lower() not in (known := tables.SUFFIXES + ARRAYS + AUDIO):
-            raise SpirulaError(f"Cannot read {path}: its name must end in {', '.join(known)}.")
+        if path.suffix.lower() not in SUFFIXES:
+            raise SpirulaError(f"Cannot read {path}: its name must end in {', '.join(SUFFIXES)}.")
         if path.is_file() and not path.stat().st_size:
             raise SpirulaError(f"{path} is empty.")

@@ -1,129 +1,200 @@
-"""A record's time column: its step, and whether its rows are one evenly sampled run."""
+"""From a record's time column to runs of evenly spaced rows, in constant memory."""
 
-from pathlib import Path
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
+from spirula.data.records.gaps import SHORT_GAP
+from spirula.data.records.record import NO_TIME, Chunk, Record
 from spirula.data.selection import Block
 from spirula.errors import SpirulaError
 
-_WINDOW, _OVERLAP = 2**16, 2**10  # in steps: how many are judged together, and twice
+Steps = NDArray[np.float64]
+
+_WINDOW = 2**16  # rows that are judged together
 _JITTER = 0.1  # of a step
+_SAME_RATE = 0.02  # steps that differ by less than this share are taken to be the same
 _UNITS = {"d": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
+_IGNORE = f"If only the time stamps are wrong, pass --time {NO_TIME}."
 
 
 class Clock:
-    """Follows a time column in constant memory, and refuses what is not one even run.
+    """Puts a record's rows on an even grid, as its time column says.
+
+    A restart or a long jump begins a new run. A short jump leaves rows of NaN, a repeated row is
+    dropped, and uneven steps are resampled. Another rate than `step` is refused.
 
     Args:
-        path: The file, for messages.
-        name: The column's name.
-        unit: The seconds in one of its units, if the file says.
-        first_row: The data row of the first time that will be added.
-        doubt: If more than this share of its first steps do not rise, the column is no time.
+        record: An open record.
+        step: The seconds that must lie between rows, if they are fixed already.
+        owner: Whose step that is, for messages.
+        tally: Counts what was done.
+        restores: Whether `restore` will be called.
     """
 
     def __init__(
-        self, path: Path, name: str, unit: float | None, first_row: int = 0, doubt: float = 1
+        self,
+        record: Record,
+        step: float | None,
+        owner: str,
+        tally: Counter[str],
+        restores: bool = False,
     ) -> None:
-        self._doubt = doubt
-        self.path, self.name, self.unit = path, name, unit
-        self._first_row = first_row
-        self._row = first_row  # at which the first of `_steps` starts
-        self._last: Block | None = None
-        self._steps: list[Block] = []  # each (steps, readings)
-        self._judged = 0  # of `_steps`
-        self._readings = [0, 1]  # that are still possible
-        self._sum, self._count = np.zeros(2), np.zeros(2)
-        self._is_time = True
+        self.record, self._wanted, self._owner, self._tally = record, step, owner, tally
+        self.step: float | None = None  # as the record itself tells it
+        self._evidence = 0  # the rows that `step` was measured on
+        self._reading: int | None = None  # of dates: 0 with the day first, 1 with the month first
+        self._count = 0  # of the grid's rows so far
+        self._places: deque[Steps] | None = deque() if restores else None
 
-    @property
-    def step(self) -> float | None:
-        """The mean step so far: in seconds if `unit` is known, and else in the column's units."""
-        total, count = self._sum[self._readings[0]], self._count[self._readings[0]]
-        return float(total / count * (self.unit or 1)) if self._is_time and total > 0 else None
+    def even(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """The record's chunks on the grid, without their times."""
+        for window, has_overlap in _windows(chunks, is_timed=self.record.time is not None):
+            steps = self._steps(window)
+            if steps is None and self.record.step and not self.step:
+                self._check_rate(self.record.step, 0, 1)
+            moves = np.ones(len(window.values) - 1) if steps is None else self._moves(steps)
+            cuts = np.flatnonzero(np.isnan(moves)) + 1
+            for first, stop in zip([0, *cuts], [*cuts, len(window.values)], strict=True):
+                places = np.append(0, moves[first : stop - 1].cumsum())
+                places *= round(places[-1]) / (places[-1] or 1)  # it ends on a row of the grid
+                old = int(has_overlap and not first)
+                values = _onto_grid(places, window.values[first:stop])[old:]
+                if self._places is not None and len(places) > old:
+                    self._places.append(self._count - old + places[old:].round(6))
+                self._count += len(values)
+                if len(values):
+                    yield Chunk(values, starts_run=first > 0 or window.starts_run)
 
-    def add(self, times: Block, period: float | None = None) -> None:
-        """Take the next rows' times, with NaN where unknown. They start again after `period`.
-
-        Their shape is (rows, 1), or (rows, 2) for dates, which may have the day or the month first.
-        """
-        if not len(times) or not self._is_time:
-            return
-        steps = np.diff(times if self._last is None else np.concatenate([self._last, times]), 1, 0)
-        if period:
-            steps[steps < -period / 2] += period
-        self._steps.append(steps)
-        self._last = times[-1:]
-        if sum(map(len, self._steps)) >= _WINDOW:
-            self.check()
-
-    def check(self) -> None:
-        """Judge the times that have been added."""
-        if not self._steps or not self._is_time:
-            return
-        steps = np.concatenate(self._steps)
-        known = np.isfinite(steps).sum(0)
-        # The wrong reading of a date has steps of a month, or a month that does not exist.
-        readings = [n for n in self._readings if n < steps.shape[1]]
-        readings = [n for n in readings if known[n] == known[readings].max()]
-        if not self._judged and len(steps) and (steps <= 0).mean() > self._doubt:
-            self._is_time = False
-            return
-        faults = {n: self._fault(steps[:, n]) for n in readings}
-        if all(faults.values()):
-            likeliest = min(readings, key=lambda n: np.nansum(np.abs(steps[:, n])))
-            raise SpirulaError(f"The time in {self.name!r} of {self.path} {faults[likeliest]}.")
-        for n in readings:
-            new = steps[self._judged :, n]
-            new = new if known[n] == len(steps) else new[np.isfinite(new)]
-            self._sum[n], self._count[n] = self._sum[n] + new.sum(), self._count[n] + len(new)
-        self._readings = sorted((n for n in readings if not faults[n]), key=self._sum.__getitem__)
-        self._steps, self._judged = [steps[-_OVERLAP:]], min(len(steps), _OVERLAP)
-        self._row += len(steps) - self._judged
+    def restore(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        """Given a row for each of the grid's, yield one for each of the record's own."""
+        assert self._places is not None
+        held: list[Block] = []
+        first = count = 0
+        for block in blocks:
+            held.append(block)
+            count += len(block)
+            while self._places and self._places[0][-1] < count:
+                values, places = np.concatenate(held), self._places.popleft() - first
+                rows = places.astype(int)
+                is_whole = (rows == places).all()
+                grid = np.arange(rows[-1] + 1.0)
+                yield values[rows] if is_whole else _interpolate(grid, values[: len(grid)], places)
+                held, first = [values[rows[-1] :]], first + rows[-1]
 
     def describe(self) -> str:
         """The step, as in ", 1 ms apart"."""
-        if (step := self.step) is None:
+        time = self.record.time
+        if self.step is None:
             return ""
-        if self.unit is None and step >= 1:
-            return f", {step:.4g} apart in {self.name}"
-        return f", {_duration(step)} apart"
+        if time and not time.has_unit and self.step >= 1:
+            return f", {self.step:.4g} apart in {time.name}"
+        return f", {duration(self.step)} apart"
 
-    def _fault(self, steps: Block) -> str | None:
-        low, high = np.fmin.reduce(steps, initial=np.inf), np.fmax.reduce(steps, initial=-np.inf)
-        if high - low <= 2 * _JITTER * low or (not low < high and low >= 0):
+    def _steps(self, window: Chunk) -> Steps | None:
+        """The seconds from each row to the next, or None if the record has no time."""
+        time = self.record.time
+        if window.times is None or time is None:
             return None
-        known = steps[np.isfinite(steps)]
-        if low < 0 and (known <= 0).mean() > 0.9:
-            return "runs backwards; put the oldest row first"
-        if low >= 0 and _only_looks_uneven(known):
+        readings = [differences(times, window.period) for times in window.times.T]
+        # The wrong reading of a date has steps of a month, or a month that does not exist.
+        unknown = np.isnan(window.times).sum(0)
+        costs = [
+            (unknown[n], np.abs(steps).sum(), n != self._reading)
+            for n, steps in enumerate(readings)
+        ]
+        is_first, self._reading = self._reading is None, costs.index(min(costs))
+        steps = readings[self._reading]
+        if is_first and len(steps) and (steps <= 0).mean() > time.doubt:
+            self.record.time = None
             return None
-        usual = float(np.median(known))
-        is_odd = np.abs(steps - usual) > (usual / 2 or np.inf)
-        if low < 0 or (0 < is_odd.sum() <= max(1, 0.05 * len(known))):
-            index = int(np.argmax(steps < 0 if low < 0 else is_odd))
-            row = self._row + index + 1
-            change = "restarts" if low < 0 else f"jumps by {self._amount(steps[index])}"
-            change = change if steps[index] else "repeats"
-            return (
-                f"{change} at data row {row}, and its steps are from {self._amount(low)} to "
-                f"{self._amount(high)}. Several runs cannot be read as one record: choose one, "
-                f"such as with --rows {self._first_row}:{row}"
-            )
-        return (
-            f"is uneven: its steps are from {self._amount(low)} to {self._amount(high)} in data "
-            f"rows {self._row}:{self._row + len(steps) + 1}. Resample the record to even steps or, "
-            "if only its time stamps are uneven, remove them"
+        if (steps < 0).sum() > max(1, 9 * (steps > 0).sum()):
+            raise SpirulaError(f"{self._subject()} runs backwards; put the oldest row first.")
+        return steps if (steps > 0).any() else None
+
+    def _moves(self, steps: Steps) -> Steps:
+        """How many rows of the grid each step spans, or NaN where a new run begins."""
+        moves = np.ones(len(steps))
+        if is_even(steps):
+            self._check_rate(steps.mean(), np.ptp(steps), len(steps))
+            return moves
+        is_break = (steps < 0) | (steps > (SHORT_GAP + 1.5) * np.median(steps[steps > 0]))
+        if is_break.sum() > max(4, 0.1 * len(steps)):
+            raise self._too_uneven(steps)
+        moves[is_break] = np.nan
+        cuts = np.flatnonzero(is_break)
+        parts = [slice(a + 1, b) for a, b in zip([-1, *cuts], [*cuts, len(steps)], strict=True)]
+        for part in sorted(parts, key=lambda part: part.start - part.stop):
+            if (steps[part] > 0).any():
+                moves[part] = self._moves_in_run(steps[part])
+        self._tally["restarts"] += int((steps < 0).sum())
+        self._tally["jumps"] += int((np.isnan(moves) & (steps > 0)).sum())
+        return moves
+
+    def _moves_in_run(self, steps: Steps) -> Steps:
+        is_regular = np.ones(len(steps), bool)
+        if not is_even(steps):
+            usual = np.median(steps[steps > 0])
+            if (steps == 0).mean() >= 0.3:  # rows share their stamps, which can show only a jump
+                is_regular = steps < 2.5 * usual
+            else:
+                multiples = steps / usual
+                is_regular = (multiples > 0) & (multiples <= 1.51)
+                is_whole = np.abs(multiples - multiples.round())[~is_regular] < 2 * _JITTER
+                most = max(1, (0.3 if is_whole.all() else 0.05) * len(steps))
+                if (~is_regular).sum() > most or not is_even(steps[is_regular]):
+                    return self._uneven_moves(steps)
+        step = steps[is_regular].mean()
+        self._check_rate(step, np.ptp(steps[is_regular]), int(is_regular.sum()))
+        moves: Steps = np.where(is_regular, 1, (steps / step).round())
+        moves[moves > SHORT_GAP + 1] = np.nan
+        self._tally["repeated rows"] += int((moves == 0).sum())
+        self._tally["absent rows"] += int((moves[moves > 1] - 1).sum())
+        return moves
+
+    def _uneven_moves(self, steps: Steps) -> Steps:
+        step = self._wanted or self.step or float(steps.mean())
+        if len(steps) > 4 * SHORT_GAP and not 0.5 < steps.mean() / step < 2:
+            raise self._other_rate(steps.mean(), step)
+        self.step = self.step or step
+        self._tally["uneven rows"] += len(steps) + 1
+        return steps / step
+
+    def _check_rate(self, step: float, jitter: float, count: int) -> None:
+        """`step` is the mean of `count` steps, which differ by up to `jitter`."""
+        wanted = self._wanted or self.step
+        if wanted and abs(step - wanted) > _SAME_RATE * wanted + 2 * jitter / count:
+            if self.record.time is None or count > SHORT_GAP:  # a few rows prove no rate
+                raise self._other_rate(step, wanted)
+        elif count > self._evidence:
+            self.step, self._evidence = float(f"{step:.9g}"), count
+
+    def _other_rate(self, step: float, wanted: float) -> SpirulaError:
+        owner = self._owner if self._wanted else "elsewhere in it they are"
+        return SpirulaError(
+            f"{self.record.source} has rows {duration(step)} apart, but {owner} "
+            f"{duration(wanted)} apart. Resample it to that rate. {_IGNORE}"
         )
 
-    def _amount(self, step: float) -> str:
-        return _duration(step * self.unit) if self.unit else f"{step:.4g}"
+    def _too_uneven(self, steps: Steps) -> SpirulaError:
+        return SpirulaError(
+            f"{self._subject()} is too uneven to resample: its steps are from "
+            f"{duration(steps.min())} to {duration(steps.max())}. Put the rows in order, at even "
+            f"steps. {_IGNORE}"
+        )
+
+    def _subject(self) -> str:
+        assert self.record.time
+        return f"The time in {self.record.time.name!r} of {self.record.source}"
 
 
-def _only_looks_uneven(steps: Block) -> bool:
+def is_even(steps: Steps) -> bool:
     """Whether even times would give these steps, if stamped a little late or with few digits."""
     low, high = steps.min(), steps.max()
+    if not low >= 0 or high - low <= 2 * _JITTER * low:
+        return bool(low >= 0)
     share_high = np.mean(steps > (low + high) / 2)
     rows, times = np.arange(len(steps) + 1), np.append(0, steps).cumsum()
     drift = times - np.polyval(np.polyfit(rows, times, 1), rows)
@@ -138,6 +209,78 @@ def _only_looks_uneven(steps: Block) -> bool:
     return bool(high <= 1.51 * low or (high <= 2.01 * low and is_common))
 
 
-def _duration(seconds: float) -> str:
-    unit = next((name for name, size in _UNITS.items() if abs(seconds) >= 0.9995 * size), "s")
-    return f"{seconds / _UNITS[unit]:.4g} {unit}"
+def duration(seconds: float) -> str:
+    """A time in a fitting unit, such as "20 ms"."""
+    unit, size = time_unit(seconds)
+    return f"{seconds / size:.4g} {unit}"
+
+
+def time_unit(seconds: float) -> tuple[str, float]:
+    """The largest unit that this time fills, and the seconds in it."""
+    return next((x for x in _UNITS.items() if abs(seconds) >= 0.9995 * x[1]), ("s", 1))
+
+
+def _windows(chunks: Iterable[Chunk], is_timed: bool) -> Iterator[tuple[Chunk, bool]]:
+    """Enough rows to judge their times, and whether the first also ended the last window."""
+    if not is_timed:
+        yield from ((chunk, False) for chunk in chunks)
+        return
+    held: list[Chunk] = []
+    has_overlap = False
+
+    def joined() -> tuple[Block, Block]:
+        times = [chunk.times for chunk in held if chunk.times is not None]
+        return np.concatenate([chunk.values for chunk in held]), np.concatenate(times)
+
+    for chunk in chunks:
+        if chunk.starts_run and held:
+            yield Chunk(*joined(), held[-1].period, held[0].starts_run), has_overlap
+            held, has_overlap = [], False
+        held.append(chunk)
+        if sum(len(chunk.values) for chunk in held) >= 2 * _WINDOW:
+            (values, times), cut = joined(), -_WINDOW  # so that the last window is not short
+            yield Chunk(values[:cut], times[:cut], chunk.period, held[0].starts_run), has_overlap
+            held, has_overlap = [Chunk(values[cut - 1 :], times[cut - 1 :], chunk.period)], True
+    if held:
+        yield Chunk(*joined(), held[-1].period, held[0].starts_run), has_overlap
+
+
+def differences(times: Steps, period: float | None) -> Steps:
+    """The steps between times. Rows whose time is unknown share the step across them."""
+    known = np.flatnonzero(np.isfinite(times))
+    if len(known) < 2:
+        return np.zeros(len(times) - 1)
+    steps = np.diff(times[known])
+    if period:
+        steps[steps < -period / 2] += period
+    if len(known) == len(times):
+        return steps
+    spans = np.diff(known)
+    edges = known[0], len(times) - 1 - known[-1]
+    return np.pad(np.repeat(steps / spans, spans), edges, "median")
+
+
+def _onto_grid(places: Steps, values: Block) -> Block:
+    """The values at the places 0, 1, 2, ..., given those at rising places from 0."""
+    rows = places.round().astype(int)
+    if np.abs(places - rows).max() > 1e-6:
+        return _interpolate(places, values, np.arange(rows[-1] + 1.0))
+    if (np.diff(rows) == 1).all():
+        return values
+    grid = np.full((rows[-1] + 1, values.shape[1]), np.nan)
+    grid[rows[::-1]] = values[::-1]  # of rows with one time, the first stays
+    return grid
+
+
+def _interpolate(places: Steps, values: Block, wanted: Steps) -> Block:
+    """By cubics that do not ring at a step. A place that is nearest to a gap gets a gap."""
+    from scipy.interpolate import Akima1DInterpolator
+
+    places, firsts = np.unique(places, return_index=True)
+    nearest_rows = np.interp(wanted, places, np.arange(len(places))).round().astype(int)
+    result: Block = values[firsts[nearest_rows]]
+    for column, nearest in zip(values[firsts].T, result.T, strict=True):
+        if (known := np.isfinite(column)).sum() > 2:
+            curve = Akima1DInterpolator(places[known], column[known], method="makima")(wanted)
+            np.copyto(nearest, curve, where=np.isfinite(curve) & np.isfinite(nearest))
+    return result

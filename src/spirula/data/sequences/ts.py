@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from spirula.data.records.clock import Clock
+from spirula.data.records.clock import differences, is_even
 from spirula.data.report import counted
 from spirula.data.selection import Block
 from spirula.data.sequences.example import Example, clean_label, without_padding
@@ -83,16 +83,12 @@ def _without_stamps(fields: list[str], where: str) -> list[list[str]]:
         times, period = to_seconds(stamps[:1])
     else:
         times, period = _numbers(stamps[0], where)[:, None], None
-    clock = Clock(Path(where), "stamps", 1 if is_date else None)
-    try:
-        clock.add(times, period)
-        clock.check()
-    except SpirulaError:
-        steps = np.diff(times[:, 0])
+    readings = [differences(reading, period) for reading in times.T]
+    if len(times) > 1 and not any(steps.any() and is_even(steps) for steps in readings):
         raise SpirulaError(
-            f"{where} has uneven time stamps, with steps from {np.nanmin(steps):.4g} to "
-            f"{np.nanmax(steps):.4g}{' s' * is_date}; resample it to even steps."
-        ) from None
+            f"{where} has uneven time stamps, with steps from {readings[0].min():.4g} to "
+            f"{readings[0].max():.4g}{' s' * is_date}; resample it to even steps."
+        )
     return [[value for _, value in channel] for channel in channels]
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from tyro.conf import Positional
 
@@ -12,19 +13,26 @@ from spirula.errors import (
 )
 from spirula.training.options import Training
 
+if TYPE_CHECKING:  # Python may also pass one path, or arrays and data frames
+    Data = Any
+    Target = Any
+else:
+    Data = tuple[Path, ...]
+    Target = tuple[str, ...]
+
 
 @dataclass
 class FitSignal(Training):
     """Learn a system's outputs from its inputs."""
 
-    data: Positional[Path]
-    """A CSV, TSV, .mat or .npz file, or the input's WAV or FLAC file."""
+    data: Positional[Data]
+    """Tables, .mat or .npz files, or the input's audio files; or folders of them."""
     input: tuple[str, ...] = ()
     """The input's columns or arrays. Leave out for audio."""
-    target: tuple[str, ...] = ()
-    """The target's columns or arrays, or its audio file."""
+    target: Target = ()
+    """The target's columns or arrays, or its audio files or their folder."""
     rows: str = ":"
-    """Use only rows A:B, counted from 0 below the header, without B."""
+    """Use only rows A:B of each file, counted from 0 below the header, without B."""
     validation: float | None = None
     """The share of those rows that picks the best model, in stretches. By default 0.1."""
     width: int | None = None
@@ -43,9 +51,21 @@ class FitSignal(Training):
     """The highest rate, reached after the warm-up."""
     ceiling: float | None = None
     """How sharp a resonance may become, up to 12."""
+    time: str | None = None
+    """The time column, if it is not found by its name. none ignores it."""
+    rate: float | None = None
+    """The rows in a second, for a record that does not tell them."""
+    missing: tuple[float, ...] = ()
+    """Numbers that mark a gap. By default, plain markers such as -999 are recognised."""
+    delay: int | None = None
+    """The rows by which the target is late or, if negative, early. By default it is found."""
+    stacked: Literal["runs", "channels"] | None = None
+    """What lies along the shorter axis of 2-D arrays."""
 
     def check(self) -> None:
         super().check()
+        if self.rate is not None:
+            check_number("rate", self.rate, 0)
         for name in ("width", "blocks", "state_size", "members"):
             if (value := getattr(self, name)) is not None:
                 check_count(name, value)

@@ -1,170 +1,176 @@
-"""Using a signal model on files and pipes: scoring it in free run, and streaming it."""
+"""Using a signal model on files, arrays and pipes: scoring it in free run, and streaming it."""
 
-from collections.abc import Iterator, Sequence
+import logging
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, Unpack, get_args
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from spirula.data import pipes, records, writers
-from spirula.data.records.pairs import Pair
+from spirula.data.records.gaps import Markers
+from spirula.data.records.reader import Reader
 from spirula.data.selection import Block
 from spirula.errors import SpirulaError, check_choice, check_count
 from spirula.files import PIPE
 from spirula.models import SignalModel
 from spirula.models.folder import Location, open_as
-from spirula.stream import Stream
-from spirula.tasks.signal.warmup import infer_start
+from spirula.tasks.signal.linear import linear_baseline
+from spirula.tasks.signal.reading import Reading, markers_in, offset_for, output_names, reader_for
+from spirula.tasks.signal.scores import Scores
+from spirula.tasks.signal.simulation import Simulation
 
-if TYPE_CHECKING:
-    from spirula.tasks.pictures import Scene
-
-_BLOCK_ROWS, _SHOWN_ROWS = 1 << 14, 500
+WARMUP = 50
+_log = logging.getLogger("spirula")
 
 
 def evaluate_signal(
-    model: nn.Module | Location,
-    data: Location,
-    *,
-    input: Sequence[str] = (),
-    target: Sequence[str] = (),
-    rows: str = ":",
-    warmup: int = 50,
+    model: nn.Module | Location, data: Any, *, warmup: int = WARMUP, **reading: Unpack[Reading]
 ) -> dict[str, Any]:
-    """Simulate in free run, and return the RMSE in the data's units.
+    """Simulate in free run, and score the model beside a constant and the best linear model.
 
-    The first `warmup` outputs set the initial state and are not scored. No later one is read by
-    the model. `input` and `target` default to the columns that the model was fitted on.
+    Args:
+        model: A `SignalModel`, or its folder.
+        data: Anything that `fit_signal` takes: files, folders, arrays or data frames.
+        warmup: The outputs of each run that set its initial state and are not scored. No later
+            one is read by the model.
+        reading: `input`, `target`, `rows`, `time`, `missing`, `delay` and `stacked`. See `Reading`.
+
+    Returns:
+        "rmse" in the data's units, "esr", "fit" in percent, and the same for each of the
+        "targets"; these four for the "baselines", "constant" and "linear"; each target's RMSE in
+        "by_target"; and counts of the "rows" scored, the "runs" and the "gaps".
     """
     model, warmup = open_as(SignalModel, model), check_count("warmup", warmup, 0)
-    count, errors = 0, torch.zeros(model.out_channels, dtype=torch.float64)
-    for measured, predicted in _free_run(model, data, input, target, rows, warmup):
-        errors += (predicted - measured).square().sum(0)
-        count += len(measured)
-    if not count:
-        raise SpirulaError(f"{data} has no rows to score after the first {warmup}, the warm-up.")
-    by_target = dict(zip(_output_names(model), (errors / count).sqrt().tolist(), strict=True))
-    return {"rmse": (errors.mean() / count).sqrt().item(), "rows": count, "by_target": by_target}
-
-
-def show_predictions(
-    model: SignalModel,
-    data: Location | None,
-    *,
-    input: Sequence[str] = (),
-    target: Sequence[str] = (),
-    rows: str = ":",
-) -> "Scene":
-    """For `inspect`: the first target's first measured and predicted values after the warm-up."""
-    from spirula.tasks import pictures  # the other commands need not wait for matplotlib
-
-    if data is None:
-        return pictures.Scene()
-    [first] = _free_run(model, data, input, target, rows, 50, most_blocks=1)
-    measured, predicted = (values[:_SHOWN_ROWS, 0].numpy() for values in first)
-    return pictures.Scene(pictures.prediction(_output_names(model)[0], measured, predicted))
-
-
-def _free_run(
-    model: SignalModel,
-    data: Location,
-    input: Sequence[str],
-    target: Sequence[str],
-    rows: str,
-    warmup: int,
-    most_blocks: int | None = None,
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Blocks of measured and predicted outputs, after the warm-up."""
-    chosen = input or model.inputs, target or model.targets, records.parse_rows(rows)
-    pair, stream = Pair(Path(data), *chosen), Stream(model)
-    _check_rate(model, pair.path)
-    blocks = pair.blocks(max(_BLOCK_ROWS, warmup), most_blocks)
-    offset = np.zeros(model.out_channels)
-    for x, y in (map(torch.from_numpy, both) for both in blocks):
-        _check_width(x, model.in_channels, "input", pair.path)
-        _check_width(y, model.out_channels, "target", pair.target_path)
-        if warmup:
-            past, offset = infer_start(model, x[:warmup].numpy(), y[:warmup].numpy())
-            if len(past):
-                stream.chunk(past[None])
-        predicted = _checked(stream.chunk(x.numpy()[None])[0] + offset, pair.path)
-        yield y[warmup:], torch.from_numpy(predicted[warmup:])
-        warmup = 0
+    linear, constant = linear_baseline(model), model.target_mean.cpu().numpy()
+    models = {"model": model} | ({"linear": linear} if linear and linear is not model else {})
+    simulation = Simulation(models, offset_for(model, reading), warmup)
+    reader, scores = reader_for(model, data, **reading), Scores(output_names(model))
+    for run in reader.runs():
+        for measured, predictions in () if run.is_gap else simulation.run(run.blocks):
+            check_overflow(predictions["model"], reader.subject())
+            if linear is model:
+                predictions["linear"] = predictions["model"]
+            scores.add(measured, {**predictions, "constant": constant})
+    reader.report()
+    if not scores.rows:
+        raise SpirulaError(
+            f"There are no rows to score in {reader.subject()} after the first {warmup} of each "
+            "run, the warm-up."
+        )
+    gaps = {x.replace(" ", "_"): reader.tally[x] for x in ("bridged", "split", "missing targets")}
+    return {**scores.figures(), "runs": reader.tally["runs"], "gaps": gaps}
 
 
 def run_signal(
     model: nn.Module | Location,
-    data: Location,
+    data: Any,
     out: Location,
     *,
-    input: Sequence[str] = (),
-    rows: str = ":",
+    warmup: int = 0,
     raw: pipes.Raw | None = None,
     overwrite: bool = False,
+    **reading: Unpack[Reading],
 ) -> int:
-    """Stream inputs through the model, from rest, into `out`. Returns the rows written.
+    """Stream a record's inputs through the model, and write a row of outputs for each of its rows.
 
-    "-" is standard input or output, which carries rows of text, or samples in the format `raw`.
+    Args:
+        model: A `SignalModel`, or its folder.
+        data: One file, array or data frame; a named pipe; or "-" for standard input.
+        out: A .csv, .tsv, .wav or .flac file, or "-" for standard output.
+        warmup: The measured outputs that set each run's initial state. With 0, it starts at rest.
+        raw: The format of a pipe that carries samples, and not rows of text.
+        overwrite: Whether to replace `out` if it exists.
+        reading: `input`, `target`, `rows`, `time`, `missing`, `delay` and `stacked`. See `Reading`.
+
+    Returns:
+        The number of rows written. Those of a long gap in the inputs are NaN.
     """
-    model, data, out = open_as(SignalModel, model), Path(data), Path(out)
-    stream, channels = Stream(model), model.in_channels
-    columns = [input] if isinstance(input, str) else input or model.inputs
-    is_pipe = data == PIPE or data.is_fifo()
+    model, out = open_as(SignalModel, model), Path(out)
+    warmup, source = check_count("warmup", warmup, 0), _path_of(data)
+    is_pipe = source is not None and (source == PIPE or source.is_fifo())
     check_choice("raw", raw or "f32le", get_args(pipes.Raw))
     if raw and not is_pipe and out != PIPE:
         raise SpirulaError("raw is the format of a pipe, and neither side is one.")
-    if not is_pipe:
-        _check_rate(model, data)
-        blocks = records.read_blocks(data, columns or None, records.parse_rows(rows))
-    elif rows != ":" or (raw and input):
-        raise SpirulaError(
-            "A pipe is read whole: rows, and the columns of raw samples, cannot be chosen."
-        )
+    if not warmup and np.size(reading.get("target", ())):
+        raise SpirulaError("run reads the target only for --warmup. To score the model, use eval.")
+    simulation, rate = Simulation({"model": model}, offset_for(model, reading), warmup), None
+    if source and is_pipe:
+        blocks = _pipe_blocks(model, source, raw, warmup, reading)
+        answers = _answers(simulation, blocks, source)
     else:
-        blocks = pipes.read_pipe(data, channels, raw, columns, needs_header=bool(input))
-
-    def answers() -> Iterator[Block]:
-        for x in blocks:
-            _check_width(x, channels, "input", data)
-            y = stream.chunk(x[None])[0]
-            yield pipes.finite_start(y)  # a pipe's rows before an overflow cannot be had again
-            _checked(y, data)
-
+        reader = reader_for(model, data, needs_targets=warmup > 0, restores=True, **reading)
+        if len(reader.parts) > 1 or (source and source.is_dir()):
+            raise SpirulaError("run answers one record at a time. Name one file.")
+        answers, rate = _record_answers(simulation, reader), source and records.sample_rate(source)
+    if model.integrates and not warmup:
+        _log.warning("This model integrates, so without --warmup its start is a guess.")
     if out == PIPE:
-        return writers.write_pipe(pipes.standard("stdout"), answers(), raw)
-    names = _output_names(model)
-    rate = (None if is_pipe else records.sample_rate(data)) or model.sample_rate
+        return writers.write_pipe(pipes.standard("stdout"), answers, raw)
+    names, rate = output_names(model), rate or model.sample_rate
     return writers.write_blocks(
-        out, names, answers(), sample_rate=rate, overwrite=overwrite, source=data
+        out, names, answers, sample_rate=rate, overwrite=overwrite, source=source
     )
 
 
-def _output_names(model: SignalModel) -> list[str]:
-    if len(model.targets) == model.out_channels:
-        return model.targets
-    stem = model.targets[0] if len(model.targets) == 1 else "output"
-    return [f"{stem}_{index}" for index in range(model.out_channels)]
+def check_overflow(outputs: Block, source: object) -> None:
+    if not np.isfinite(outputs).all():
+        raise SpirulaError(f"The model overflows: an input in {source} is far beyond its range.")
 
 
-def _checked(y: Block, path: Path) -> Block:
-    if not np.isfinite(y).all():
-        raise SpirulaError(f"The model overflows: an input in {path} is far beyond its range.")
-    return y
+def _path_of(data: object) -> Path | None:
+    data = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
+    return Path(data) if isinstance(data, str | os.PathLike) else None
 
 
-def _check_width(block: Tensor | Block, channels: int, role: str, path: Path) -> None:
-    if block.shape[1] != channels:
+def _answers(simulation: Simulation, blocks: Iterable[Block], source: object) -> Iterator[Block]:
+    for _, predictions in simulation.run(blocks):
+        # A pipe's rows before an overflow cannot be had again.
+        yield pipes.finite_start(predictions["model"])
+        check_overflow(predictions["model"], source)
+
+
+def _record_answers(simulation: Simulation, reader: Reader) -> Iterator[Block]:
+    def on_the_grid() -> Iterator[Block]:
+        assert reader.form.widths
+        for run in reader.runs():
+            if run.is_gap:
+                yield from (np.full((len(x), reader.form.widths[1]), np.nan) for x in run.blocks)
+            else:
+                yield from _answers(simulation, run.blocks, reader.subject())
+
+    yield from reader.restore(on_the_grid())
+    reader.report()
+
+
+def _pipe_blocks(
+    model: SignalModel, pipe: Path, raw: pipes.Raw | None, warmup: int, reading: Reading
+) -> Iterator[Block]:
+    """A pipe's rows are answered at once, so a gap cannot be bridged, and ends the run."""
+    named = reading.get("input") or ()
+    if reading.get("rows", ":") != ":" or (raw and named):
         raise SpirulaError(
-            f"The model has {channels} {role} channels, but the {role} in {path} has "
-            f"{block.shape[1]}."
+            "A pipe is read whole: rows, and the columns of raw samples, cannot be chosen."
         )
+    if warmup:
+        raise SpirulaError("A pipe carries only inputs, so --warmup needs a file.")
+    columns = [named] if isinstance(named, str) else named or model.inputs
+    known = (model.missing or [[]] * model.in_channels)[: model.in_channels]
+    markers = Markers(known, markers_in(reading.get("missing")))
 
+    def blocks() -> Iterator[Block]:
+        count = 0
+        for block in pipes.read_pipe(pipe, model.in_channels, raw, columns, bool(named)):
+            if block.shape[1] != model.in_channels:
+                raise SpirulaError(
+                    f"The model has {model.in_channels} input channels, but the input in the pipe "
+                    f"has {block.shape[1]}."
+                )
+            yield (good := pipes.finite_start(markers.clear(block)))
+            count += len(good)
+            if len(good) < len(block):
+                raise SpirulaError(f"The pipe has a number that marks a gap at data row {count}.")
 
-def _check_rate(model: SignalModel, path: Path) -> None:
-    rate = records.sample_rate(path)
-    if rate and model.sample_rate and rate != model.sample_rate:
-        raise SpirulaError(
-            f"{path} is at {rate} Hz, but the model was fitted at {model.sample_rate} Hz."
-        )
+    return blocks()
