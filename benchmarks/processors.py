@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import torch
-from common import AVX2, FAIR_ALLOCATOR, print_machine, print_row, side_by_side, training_step
+from common import AVX2, print_machine, print_row, run_benchmark, side_by_side, training_step
 
 from spirula import RTF, LanguageModel, Stream, TCBlock
 
@@ -35,7 +35,7 @@ def main() -> None:
     native = None
     for name, settings in TARGETS.items():
         printed = subprocess.check_output(
-            [sys.executable, __file__, "measure"], env=os.environ | FAIR_ALLOCATOR | settings
+            [sys.executable, __file__, "measure"], env=os.environ | settings
         )
         times, samples = json.loads(printed)
         if native is None:
@@ -50,4 +50,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    measure() if sys.argv[1:] else main()
+    measure() if sys.argv[1:] == ["measure"] else run_benchmark(main)
