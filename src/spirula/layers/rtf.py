@@ -364,9 +364,9 @@ class RTF(Layer):
         """A cast leaves the weights as wide as their poles need."""
         asked = fn(self.direct.detach().new_empty(0))
         dtype = self._narrowest(dict(self.named_parameters(recurse=False)), asked)
-        if dtype == asked.dtype:
-            return super()._apply(fn, recurse)
-        return super()._apply(lambda weight: weight.to(dtype).to(asked.device), recurse)
+        change = fn if dtype == asked.dtype else lambda weight: weight.to(dtype).to(asked.device)
+        super()._apply(change, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def _narrowest(self, weights: Mapping[str, Tensor], asked: Tensor) -> torch.dtype:
         def is_safe() -> bool:
@@ -405,7 +405,7 @@ class RTF(Layer):
         if len(fitting) == len(own) and not local_metadata.get("assign_to_params_buffers"):
             dtype = self._narrowest(fitting, self.direct)
             if dtype != self.direct.dtype:
-                super()._apply(lambda weight: weight.to(dtype))
+                super()._apply(lambda weight: weight.to(dtype))  # type: ignore[no-untyped-call]
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
 

@@ -41,7 +41,7 @@ def is_blurred(x: Tensor, taps: Tensor, y: Tensor, lengths: Tensor | None) -> bo
         edges[-1] = time if edges[-1] > HEAD and time - edges[-1] < HEAD else min(edges[-1], time)
 
     def energy(values: Tensor, dim: int | tuple[int, int]) -> Tensor:
-        return torch.linalg.vector_norm(values, dim=dim, dtype=taps.dtype).square()
+        return torch.square(torch.linalg.vector_norm(values, dim=dim, dtype=taps.dtype))
 
     spans = list(itertools.pairwise(edges))
     windows = torch.stack([energy(y[:, start:stop], 1) for start, stop in spans], dim=1)

@@ -311,7 +311,7 @@ def stable_convolve_unless_blurred(
     period: int, lengths: Tensor | None, reset: Tensor | None,
 ) -> Tensor | None:  # fmt: skip
     """The same with the folded kernel of stable weights, for at most `period` steps."""
-    tensors = map(working, (x, raw, logits, numerator, direct))
+    tensors = working(x), working(raw), working(logits), working(numerator), working(direct)
     try:
         return cast(_stable_convolution_sharp(*tensors, ceiling, period, lengths, reset), x.dtype)
     except convolution.Blurred:

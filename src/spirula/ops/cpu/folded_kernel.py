@@ -210,8 +210,8 @@ def _fold_backward(
                 job.short.gather(bins, block, total)
         for total, rows in ((a_total, da), (b_total, db)):
             job.short.synthesise(total, job.line, job.order + 1)
-            for at, lanes in tiles(job.order, WIDE):
-                rows.store(channel * job.order + at, job.line.load(at + 1).to(rows.element), lanes)
+            for j, lanes in tiles(job.order, WIDE):
+                rows.store(channel * job.order + j, job.line.load(j + 1).to(rows.element), lanes)
 
 
 @kernel
@@ -282,8 +282,8 @@ def _circle(
         constants += [plan, chirp, responses]
     steps = np.arange(bins)  # those past half the period are conjugates, which count there
     shares = (2 * steps <= period) * (1 + (2 * steps % period > 0)) / period
-    constants.append(_as_vectors(_chirp(period, steps).conj() * shares, torch.float64))
-    table += [constants[-1].data_ptr(), bins]
+    constants.append(weights := _as_vectors(_chirp(period, steps).conj() * shares, torch.float64))
+    table += [weights.data_ptr(), bins]
     space = _SHORT_BUFFERS * 16 * (short + WIDE) + 2 * long * dtype.itemsize
     return _Circle(as_table(np.array(table), torch.int64), False, space, constants)
 

@@ -156,12 +156,12 @@ def _fold_tile(is_extended: bool, is_backward: bool) -> None:
             out[t] = other.high[t]
         return
     # The adjoint of a product with p takes the gradient's inner products with p, z p, z² p, ...
-    for target, p in ((out, inverse), (out + _TERMS, other.quotient)):
+    for result, p in ((out, inverse), (out + _TERMS, other.quotient)):
         for t in loop(terms - 1, -1, -1):
             power[0] = power.number(a.zero)
             for j in loop(terms):
                 power[0] = power[0] + p[j] * p.number(gradient[j])
-            target[t] = power.high[0]
+            result[t] = power.high[0]
             _times_z(p, a, terms)
 
 

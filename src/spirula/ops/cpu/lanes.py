@@ -86,11 +86,11 @@ def _turn(element: Type, is_read: bool) -> None:
     for t in loop(whole, terms):
         if is_read:
             buffer[t] = 0
-        for lane in loop(count):
+        for row in loop(count):
             if is_read:
-                (buffer + t).memory[lane] = rows[lane * terms + t].to(FLOAT64)
+                (buffer + t).memory[row] = rows[row * terms + t].to(FLOAT64)
             else:
-                rows[lane * terms + t] = (buffer + t).memory[lane].to(element)
+                rows[row * terms + t] = (buffer + t).memory[row].to(element)
 
 
 def absolute_sum(u: Lanes, count: Index) -> Value:

@@ -3,9 +3,9 @@
 import ctypes
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from spirula.ops.codegen import Kernel
 from spirula.ops.cpu import runtime, threads
@@ -23,14 +23,12 @@ class _Kept(threading.local):
 _kept = _Kept()
 
 
-def run(
-    work: Kernel, shared: Sequence[Tensor | int], jobs: Sequence[Sequence[int]], size: int = 0
-) -> None:
+def run(work: Kernel, shared: Sequence[Any], jobs: Sequence[Sequence[int]], size: int = 0) -> None:
     """Call `work(*shared, *job)` for each job, and last, if asked, the address of `size` bytes.
 
-    Tensors stand for their addresses, and must be contiguous.
+    `shared` has whole numbers, and contiguous tensors, which stand for their addresses.
     """
-    numbers = [x if type(x) is int else x.data_ptr() for x in shared]  # type: ignore[union-attr]
+    numbers = [x if type(x) is int else x.data_ptr() for x in shared]
     if size:
         pitch, start = -(-size // _PAGE) * _PAGE, _kept.start
         if len(jobs) * pitch > _KEPT:
