@@ -160,6 +160,17 @@ def test_a_late_target_in_a_table_is_dead_time_in_the_model(capsys):
     assert evaluate_signal("m", "a.csv", delay=120)["fit"] > 95
 
 
+def test_an_early_target_and_a_word_for_a_gap_are_kept_with_the_model(capsys):
+    write("a.csv", u=U[:-9], y=np.where(np.arange(2391) % 99, Y[9:], np.nan))
+    Path("a.csv").write_text(Path("a.csv").read_text().replace("nan", "Offline"))
+    assert (
+        spirula(f"fit signal a.csv --input u --target y --missing offline -1 {TINY} --out m") == 0
+    )
+    assert "9 rows early" in capsys.readouterr().err
+    figures = evaluate_signal("m", "a.csv")
+    assert (figures["gaps"]["missing_targets"], figures["fit"] > 99) == (25, True)
+
+
 def test_run_resamples_audio_in_constant_memory(pedal):
     peaks = []
     for seconds in (20, 20, 100):
@@ -235,7 +246,6 @@ def test_a_long_record_keeps_its_extremes_in_the_picture():
     ("options", "message"),
     [
         ({"target": ["y"]}, "only for --warmup"),
-        ({"missing": ["x"]}, "takes numbers"),
         ({"stacked": "rows"}, "stacked must be"),
         ({"time": "when"}, "no column 'when'"),
     ],

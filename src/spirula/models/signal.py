@@ -60,7 +60,7 @@ class SignalModel(Composite):
         sample_rate: int | None = None,
         time_step: float | None = None,
         delay: int = 0,
-        missing: Sequence[Sequence[float]] = (),
+        missing: Sequence[Sequence[float | str]] = (),
     ) -> None:
         super().__init__()
         self.inputs, self.targets, self.time = list(inputs), list(targets), time

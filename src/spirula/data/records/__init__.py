@@ -6,7 +6,7 @@ Each format's module is imported on use, so that nobody waits for another format
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,6 +33,7 @@ def open_record(
     rows: slice = slice(None),
     *,
     gaps: bool = False,
+    gap_words: Collection[str] = (),
     time: str | None = NO_TIME,
     stacked: Stacked | None = "channels",
 ) -> Iterator[Record]:
@@ -43,6 +44,7 @@ def open_record(
         columns: The names of the columns or arrays to read, or None for audio.
         rows: The data rows to read, counted from 0. In a 3-D array, those of each run.
         gaps: Whether a missing value is given as NaN, and not refused.
+        gap_words: More words that stand for a missing value in a table.
         time: The name of a time column to read as well, or None to look for one.
         stacked: What 2-D arrays hold along their shorter axis. With None, doubt is an error.
 
@@ -72,7 +74,7 @@ def open_record(
             yield record
     else:
         with tables.open_table(source) as table:
-            yield table_record(table, columns, chosen, gaps, time)
+            yield table_record(table, columns, chosen, gaps, gap_words, time)
 
 
 def read_blocks(

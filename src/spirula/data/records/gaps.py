@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from spirula.data.selection import Block
 
 Column = NDArray[np.float64]
+Marker = float | str  # a word can stand only in a table, whose reader then passes over it
 
 SHORT_GAP = 10  # rows; an input is bridged across no more
 
@@ -25,19 +26,19 @@ class Markers:
 
     Args:
         known: For each channel, those that an earlier record had.
-        named: Those that the user named, for every channel. If there are any, none is looked for.
+        named: Those that the user named, for every channel. After a number, none is looked for.
 
     Attributes:
         found: Each channel and marker that was recognised here.
         doubted: Each channel and value that may be a marker, and was left as it is.
     """
 
-    def __init__(self, known: Sequence[Sequence[float]], named: Sequence[float]) -> None:
-        given = [value for value in named if np.isfinite(value)]
-        self.values = [sorted({*map(float, [*own, *given])}) for own in known]
+    def __init__(self, known: Sequence[Sequence[Marker]], named: Sequence[Marker]) -> None:
+        given = [value for value in named if isinstance(value, str) or np.isfinite(value)]
+        self.values = [list(dict.fromkeys([*own, *given])) for own in known]
         self.found: list[tuple[int, float]] = []
         self.doubted: dict[int, float] = {}
-        self._searches = not len(named)
+        self._searches = all(isinstance(value, str) for value in named)
 
     def learn(self, block: Block) -> None:
         """Look for more in (time, channels)."""
@@ -55,8 +56,9 @@ class Markers:
         """The block with NaN for each marker."""
         block = block.copy() if any(self.values) else block
         for column, markers in zip(block.T, self.values, strict=False):
-            for marker in markers:  # a file may hold it in single precision
-                column[np.abs(column - marker) <= 6e-8 * abs(marker)] = np.nan
+            for marker in markers:
+                if not isinstance(marker, str):  # a file may hold it in single precision
+                    column[np.abs(column - marker) <= 6e-8 * abs(marker)] = np.nan
         return block
 
 

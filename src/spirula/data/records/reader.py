@@ -16,7 +16,7 @@ import numpy as np
 
 from spirula.data import records
 from spirula.data.records.clock import Clock
-from spirula.data.records.gaps import Markers, bridge
+from spirula.data.records.gaps import Marker, Markers, bridge
 from spirula.data.records.record import Chunk, Record, Stacked
 from spirula.data.records.resampling import resample
 from spirula.data.records.sources import Part
@@ -43,14 +43,14 @@ class Form:
         widths: The number of input channels and of target channels.
         step: The seconds between rows of a table.
         sample_rate: That of audio.
-        markers: For each channel, the numbers that stand for a gap.
+        markers: For each channel, the numbers and words that stand for a gap.
         owner, step_owner: Whose form and whose step this is, as messages say it.
     """
 
     widths: tuple[int, int] | None = None
     step: float | None = None
     sample_rate: int | None = None
-    markers: Sequence[Sequence[float]] = ()
+    markers: Sequence[Sequence[Marker]] = ()
     owner: str = "The model"
     step_owner: str = "the model's are"
 
@@ -63,7 +63,7 @@ class Reader:
         parts: The records.
         form: What they must agree with. It is filled in as they are read.
         rows, time, stacked: As in `open_record`.
-        missing: The numbers that stand for a gap. With none, plain ones are recognised.
+        missing: More of those markers. With no number, plain ones are recognised.
         restores: Whether `restore` will be called.
         holds: Whether all rows will be kept, so that their size is limited.
         tally: Counts of the runs, the gaps and whatever else was met.
@@ -75,7 +75,7 @@ class Reader:
     rows: slice = field(default_factory=lambda: slice(None))
     time: str | None = None
     stacked: Stacked | None = None
-    missing: Sequence[float] = ()
+    missing: Sequence[Marker] = ()
     restores: bool = False
     holds: bool = False
 
@@ -132,16 +132,25 @@ class Reader:
         """The record's rows on an even grid, with NaN for every gap."""
         columns, is_audio = [*part.inputs, *part.targets], not part.inputs
         gaps = not (is_audio and self.restores)  # audio has no way to write one
+        markers = itertools.chain(self.missing, *self.form.markers)
+        words = {marker for marker in markers if isinstance(marker, str)}
         opened = [
             stack.enter_context(
                 records.open_record(
-                    source, columns, self.rows, gaps=gaps, time=self.time, stacked=self.stacked
+                    source,
+                    columns,
+                    self.rows,
+                    gaps=gaps,
+                    gap_words=words,
+                    time=self.time,
+                    stacked=self.stacked,
                 )
             )
             for source in filter(None, [part.source, part.target_file])
         ]
         self._check_channels(part, opened)
         if self.holds:
+            self._note_columns(part, opened[0])
             expected = sum(records.expected_bytes(record, self.rows) for record in opened)
             records.check_size(self.subject(), self._size + expected)
         if is_audio:
@@ -201,6 +210,12 @@ class Reader:
             self.names = inputs + targets
             self.markers = Markers(form.markers or [()] * sum(form.widths), self.missing)
 
+    def _note_columns(self, part: Part, record: Record) -> None:
+        """(time, channels) is the usual layout, but runs side by side look the same."""
+        count, *others = {len(column) for column in record.channels}
+        if part.inputs and count > 1 and not (others or self.stacked or self._read):
+            self.tally["columns as channels"] = count
+
     def _split(self, chunks: Iterable[Chunk]) -> Iterator[Run]:
         starts = 0
 
@@ -254,6 +269,8 @@ def _summary(tally: Counter[str], rate: int, has_targets: bool) -> Iterator[str]
             f"The input and the target differ in length in {counted(count, 'pair')}: "
             f"{counted(tally['unpaired rows'], 'sample')} at the end left out."
         )
+    if (count := tally["columns as channels"]) and tally["runs"] == 1:
+        yield f"Each array's {count} columns are taken as channels. For runs, pass --stacked runs."
     times = [
         (tally["restarts"], "restart", ""),
         (tally["jumps"], "jump", ""),

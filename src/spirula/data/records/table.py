@@ -1,7 +1,7 @@
 """A record in a table: its chosen columns, and the column that tells the time."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +25,15 @@ class _Timing(NamedTuple):
 
 
 def table_record(
-    table: Table, columns: Sequence[str], rows: Rows, gaps: bool, time: str | None
+    table: Table,
+    columns: Sequence[str],
+    rows: Rows,
+    gaps: bool,
+    gap_words: Collection[str],
+    time: str | None,
 ) -> Record:
-    """`time` names the time column. With None, it is looked for."""
-    found = table.columns
+    """See `open_record` for the arguments."""
+    found, excused = table.columns, {loose(word)[:40] for word in gap_words}
     places = [found.find(table.path, name) for name in columns]
     shown = [
         [found.names[place] if loose(found.names[place]) == loose(name) else name]
@@ -43,6 +48,10 @@ def table_record(
         numbers, texts = timing[:2] if timing else (stated, [])
         for stretch in table.read(places + numbers, texts):
             part = rows.within(first)
+            if excused:  # a fault's cell is NaN already
+                stretch.faults[:] = [
+                    x for x in stretch.faults if loose(x.found[1:-1]) not in excused
+                ]
             if refusal := first_refusal(table, stretch, places, first, part, gaps):
                 raise refusal[1]
             if stated and not first:

@@ -148,7 +148,8 @@ def _peak(runs: Sequence[Run], order: int) -> _Peak:
 
     rival = match[: max(0, top - _FAR - rise(0.25))].max(initial=1e-9)
     forward = match[max(reach, top + 2) :][:_FAR].max(initial=0)
-    return _Peak(top - reach, rise(0.25), rise(0.5), match[top], match[top] / rival, forward)
+    height = float(match[top])
+    return _Peak(top - reach, rise(0.25), rise(0.5), height, height / float(rival), float(forward))
 
 
 def _innovations(values: Array, order: int) -> Array:

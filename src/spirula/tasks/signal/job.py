@@ -21,8 +21,8 @@ class _Reading:
     """Use only rows A:B of each file, counted from 0 below the header, without B."""
     time: str | None = None
     """The time column, if it is not found by its name. none ignores it."""
-    missing: tuple[float, ...] = ()
-    """Numbers that mark a gap, besides those that the fit met."""
+    missing: tuple[float | str, ...] = ()
+    """Numbers or words that mark a gap, besides those that the fit met."""
     delay: int | None = None
     """The rows by which the target is late or, if negative, early. By default, as in the fit."""
     stacked: Literal["runs", "channels"] | None = None

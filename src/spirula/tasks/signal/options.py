@@ -55,8 +55,8 @@ class FitSignal(Training):
     """The time column, if it is not found by its name. none ignores it."""
     rate: float | None = None
     """The rows in a second, for a record that does not tell them."""
-    missing: tuple[float, ...] = ()
-    """Numbers that mark a gap. By default, plain markers such as -999 are recognised."""
+    missing: tuple[float | str, ...] = ()
+    """Numbers or words that mark a gap. By default, plain ones such as -999 are recognised."""
     delay: int | None = None
     """The rows by which the target is late or, if negative, early. By default it is found."""
     stacked: Literal["runs", "channels"] | None = None

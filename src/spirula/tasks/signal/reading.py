@@ -1,12 +1,12 @@
 """Reading a record for a fit, or in the form that a fitted model expects."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any, NamedTuple, TypedDict, Unpack, get_args
 
 import numpy as np
 
 from spirula.data import records
+from spirula.data.records.gaps import Marker
 from spirula.data.records.reader import Form, Reader
 from spirula.data.records.record import Stacked
 from spirula.data.records.sources import Part, find_parts
@@ -26,7 +26,7 @@ class Reading(TypedDict, total=False):
         target: The names of the target's columns, or its own audio files or arrays.
         rows: "A:B", the rows of each file to use, counted from 0. By default, all.
         time: The name of the time column, or "none" to ignore it.
-        missing: More numbers that mark a gap.
+        missing: More numbers or words that mark a gap.
         delay: The rows by which the target is late or, if negative, early.
         stacked: "runs" or "channels": what lies along the shorter axis of 2-D arrays.
     """
@@ -35,7 +35,7 @@ class Reading(TypedDict, total=False):
     target: Any
     rows: str
     time: str | None
-    missing: Sequence[float] | float
+    missing: Sequence[Marker] | Marker
     delay: int | None
     stacked: Stacked | None
 
@@ -121,14 +121,15 @@ def offset_for(model: SignalModel, reading: Reading) -> int:
     return model.delay if delay is None else delay - min(model.dead_time, default=0)
 
 
-def markers_in(missing: Any) -> list[float]:
-    """The option `missing` as a list."""
-    values = (
-        [missing] if isinstance(missing, Real | str) else list(() if missing is None else missing)
-    )
-    if not all(isinstance(value, Real) for value in values):
-        raise SpirulaError(f"missing takes numbers, not {missing!r}.")
-    return list(map(float, values))
+def markers_in(missing: Any) -> list[Marker]:
+    """The option `missing` as a list. A number in words is a number."""
+    markers: list[Marker] = []
+    for value in np.array(() if missing is None else missing, object).flat:
+        try:
+            markers.append(float(value))
+        except (TypeError, ValueError):
+            markers.append(str(value))
+    return markers
 
 
 def output_names(model: SignalModel) -> list[str]:

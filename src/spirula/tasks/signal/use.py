@@ -58,7 +58,7 @@ def evaluate_signal(
     if not scores.rows:
         raise SpirulaError(
             f"There are no rows to score in {reader.subject()} after the first {warmup} of each "
-            "run, the warm-up."
+            "run, the warm-up. Pass a smaller --warmup."
         )
     gaps = {x.replace(" ", "_"): reader.tally[x] for x in ("bridged", "split", "missing targets")}
     return {**scores.figures(), "runs": reader.tally["runs"], "gaps": gaps}

@@ -30,7 +30,7 @@ def _lines(figures: Figures, rows: str) -> Iterator[str]:
             if scores:
                 own = scores["targets"][name]
                 rmse, esr = _number(own["rmse"], ".4g"), _number(own["esr"], ".3g")
-                fit = _number(own["fit"], ".2f" if abs(own["fit"] or 0) < 1e3 else ".3g", "%")
+                fit = _number(own["fit"], "z.2f" if abs(own["fit"] or 0) < 1e3 else ".3g", "%")
                 yield f"  {player:<{width - 2}}  {rmse:>10}  {esr:>10}  {fit:>8}"
 
 
