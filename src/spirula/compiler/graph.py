@@ -7,6 +7,7 @@ zeros at rest and has that layout in every target.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -263,6 +264,7 @@ class Graph:
     def part_of(self, state: State, node: Node) -> State:
         return {key: state[f"{self.names[node]}.{key}"] for key in node.state}
 
+    @cached_property
     def structure(self) -> list[tuple[Any, ...]]:
         """All but the weights' values. Graphs that agree in it can run on the same code."""
         places = {node: place for place, node in enumerate(self.nodes)}

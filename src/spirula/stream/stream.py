@@ -99,7 +99,7 @@ class Stream:
         new = retrace(model, self._trace)
         with self._lock:
             graph = passes.narrow_safe_filters(new.graph, _FEWEST_NARROW_TERMS)
-            if graph.structure() == self._graph.structure():
+            if graph.structure == self._graph.structure:
                 self._runner.update(graph)
                 self._graph, self._trace = graph, new
             elif _shapes(graph) == _shapes(self._graph):

@@ -166,7 +166,7 @@ def _output(build: Builder, y: Any, rows: int, time: int) -> Signal | None:
 
 def _first_difference(one: Graph, other: Graph) -> Node | None:
     for a, b, node, twin in zip(
-        one.structure(), other.structure(), one.nodes, other.nodes, strict=False
+        one.structure, other.structure, one.nodes, other.nodes, strict=False
     ):
         if a != b:
             return node
@@ -176,4 +176,4 @@ def _first_difference(one: Graph, other: Graph) -> Node | None:
                 np.array_equal(x, y) or np.allclose(x, y, 1e-5, 1e-6, equal_nan=True)
             ):
                 return node
-    return None if one.structure() == other.structure() else one.nodes[-1]
+    return None if one.structure == other.structure else one.nodes[-1]

@@ -22,9 +22,10 @@ from spirula.compiler.tracing.signals import (
     per_step,
 )
 
-NAMES = frozenset(
-    {"indexing", "narrow", "select", "index_select", "chunk", "split", "split_with_sizes"}
-    | {"tensor_split", "unbind", "transpose", "swapaxes", "swapdims", "permute", "movedim", "mT"}
+_SPLITS = frozenset({"chunk", "split", "split_with_sizes", "tensor_split"})
+NAMES = _SPLITS | frozenset(
+    {"indexing", "narrow", "select", "index_select"}
+    | {"unbind", "transpose", "swapaxes", "swapdims", "permute", "movedim", "mT"}
     | {"moveaxis", "T", "t", "view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"}
     | {"squeeze", "unsqueeze", "expand", "expand_as", "broadcast_to", "repeat", "tile", "flip"}
     | {"repeat_interleave", "roll"}
@@ -40,12 +41,23 @@ def move(build: Builder, x: Signal, op: Callable[[Tensor], Any], name: str) -> A
         return [part.numpy() for part in ([results] if isinstance(results, Tensor) else results)]
 
     values = op(x.values)
+    if name in _SPLITS and len(values) > 1 and _cuts_channels(x, values[0]):  # a common case
+        picks = op(torch.from_numpy(np.array(x.channels)))
+        return tuple(
+            Signal(part, x.source, x.steps, own.numpy(), x.moved_by) if part.numel() else part
+            for part, own in zip(values, picks, strict=True)
+        )
     labels = zip(moved(x.steps.rows), moved(x.steps.times), moved(x.channels), strict=True)
     if isinstance(values, Tensor):
         if values.dtype != x.values.dtype:
             raise NoRuleError
         return _resolve(build, x, values, *next(labels))
     return tuple(_resolve(build, x, part, *own) for part, own in zip(values, labels, strict=True))
+
+
+def _cuts_channels(x: Signal, part: Tensor) -> bool:
+    sizes = zip(x.values.shape, part.shape, x.steps.shape, strict=True)
+    return [steps for whole, own, steps in sizes if whole != own] == [1]
 
 
 def _compact(labels: Array) -> Array:
