@@ -37,8 +37,8 @@ bench: .venv/.ready
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
 	for name in rtf_agreement rtf_layer rtf_stream snail_blocks training_step policy_speed; do \
 		$(BIN)/python benchmarks/$$name.py --reference $(REFERENCE) || exit; done
-	for name in small_models kernel_gains token_speed first_run stream_models other_paths readers \
-		processors; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in small_models kernel_gains token_speed first_run stream_models stream_live user_streams \
+		other_paths readers processors; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # Uses the machine's own Python and packages, and installs nothing.
 gpu-check:

@@ -28,10 +28,12 @@ class PlainStream:
 
 def _stages(module: nn.Module, block: int) -> list[Stage]:
     if isinstance(module, nn.Linear):
-        return [lambda x, w=module.weight.T, b=module.bias: torch.addmm(b, x, w)]
+        bias = torch.zeros(module.out_features) if module.bias is None else module.bias
+        return [lambda x, w=module.weight.T: torch.addmm(bias, x, w)]
     if isinstance(module, Block):
         filtered, (mix,) = _filter(module.rtf, block), _stages(module.mix, block)
-        return [lambda x: x + F.glu(mix(filtered(x)))]
+        rest = F.glu(module.mix.bias)
+        return [lambda x: x + F.glu(mix(filtered(x))) - rest]
     if isinstance(module, DenseBlock):
         return [_dense(module)]
     if isinstance(module, AttentionBlock):

@@ -1,16 +1,43 @@
-"""`Stream(RTF(256, 64, 1024))` beside the reference's step and `scipy.signal.lfilter`."""
+"""The `Stream` of one RTF layer beside the reference's step and `scipy.signal.lfilter`."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import scipy.signal
 import torch
 import tyro
-from common import print_machine, print_target, published, side_by_side
+from common import print_machine, print_target, published, run_benchmark, side_by_side
 
 from spirula import RTF, Stream
 
-CHANNELS, ORDER, BLOCK, STEPS = 256, 64, 256, 128
+CHANNELS, ORDER, STEPS = 256, 64, 128
+
+
+def compare_with_scipy(channels: int, order: int, block: int, least: float) -> None:
+    """SciPy gets each channel's samples side by side, in whichever precision is faster."""
+    layer, x = RTF(channels, order, 1024), torch.randn(1, block, channels)
+    for weight in (layer.numerator, layer.denominator):
+        weight.normal_(std=0.25 / order)
+    stream = Stream(layer)
+
+    def by_scipy(dtype: type) -> Callable[[], None]:
+        b, a, lines = (
+            np.ascontiguousarray(part, dtype) for part in (*layer.coefficients(), x[0].T)
+        )
+        memory = np.zeros((channels, order), dtype)
+
+        def call() -> None:
+            for c in range(channels):
+                _, memory[c] = scipy.signal.lfilter(b[c], a[c], lines[c], zi=memory[c])
+
+        return call
+
+    calls = {"single": by_scipy(np.float32), "double": by_scipy(np.float64)}
+    times = side_by_side({"ours": lambda: stream.chunk(x), **calls}, 0.05, rounds=5)
+    name = f"A block of {block} through RTF({channels}, {order}), {times['ours'] * 1e6:.0f} us"
+    lead = min(times["single"], times["double"]) / times["ours"]
+    print_target(f"{name}; lead over lfilter", lead, least=least)
 
 
 @torch.inference_mode()
@@ -24,7 +51,7 @@ def main(reference: Path) -> None:
         weight.normal_(std=0.25 / ORDER)
     correction = theirs.get_c()
     theirs.get_c = lambda: correction
-    stream, x = Stream(layer), torch.randn(1, BLOCK, CHANNELS)
+    stream, x = Stream(layer), torch.randn(1, STEPS, CHANNELS)
     samples = x[:, :STEPS].unbind(1)
 
     def reference_steps() -> None:
@@ -41,17 +68,8 @@ def main(reference: Path) -> None:
     print(f"A step takes {ours:.1f} us against {other:.0f} us.")
     print_target("Lead over the reference's step", other / ours, least=15)
 
-    # Both filter in float64. SciPy gets each channel's samples side by side, as it likes them.
-    (b, a), lines = (part.numpy() for part in layer.coefficients()), x[0].T.double().numpy().copy()
-    memory = np.zeros((CHANNELS, ORDER))
-
-    def scipy_block() -> None:
-        for c in range(CHANNELS):
-            _, memory[c] = scipy.signal.lfilter(b[c], a[c], lines[c], zi=memory[c])
-
-    times = side_by_side({"ours": lambda: stream.chunk(x), "scipy": scipy_block}, rounds=10)
-    print(f"A block takes {times['ours'] * 1e6:.0f} us against {times['scipy'] * 1e6:.0f} us.")
-    print_target("Lead over lfilter", times["scipy"] / times["ours"], least=8)
+    compare_with_scipy(CHANNELS, ORDER, 256, least=8)
+    compare_with_scipy(192, 48, 300, least=10)
 
     for trunc_len in (1024, 16384):
         unstable = RTF(CHANNELS, ORDER, trunc_len, constraint="none", init="xavier")
@@ -68,4 +86,4 @@ def main(reference: Path) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    run_benchmark(lambda: tyro.cli(main))

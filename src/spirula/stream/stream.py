@@ -175,9 +175,8 @@ class Stream:
         for x, port in zip(inputs, ports, strict=True):
             _check_input(x, port, (self.batch_size, time)[: 1 + (is_chunk and not port.is_held)])
         dtype = next((x.dtype for x in inputs if x.is_floating_point()), None)
-        flat = [
-            port.flatten(x.to(self._device), time) for x, port in zip(inputs, ports, strict=True)
-        ]
+        inputs = [x if x.device == self._device else x.to(self._device) for x in inputs]
+        flat = [port.flatten(x, time) for x, port in zip(inputs, ports, strict=True)]
         outputs, results = iter(self._run(flat, dtype)), []
         for answer in self._trace.outputs:
             y: Any = None

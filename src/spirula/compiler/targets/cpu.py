@@ -1,5 +1,6 @@
 """A graph as one compiled call, on state that is allocated once."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,11 +29,13 @@ from spirula.ops.codegen import (
 from spirula.ops.cpu import threads
 from spirula.ops.cpu.runtime import aligned, dense
 
-_CACHE_LINE = 64
+_CACHE_LINE, _CPU = 64, torch.device("cpu")
 
 
 class Program:
     """A `Runner` for a graph whose nodes all have loops."""
+
+    longest_block = sys.maxsize  # that `advance` is the fastest way to take
 
     def __init__(self, graph: Graph, batch_size: int, machine: Machine = THIS_MACHINE) -> None:
         self._graph, self._machine, self._limits = graph, machine, id_limits(graph)
@@ -46,24 +49,20 @@ class Program:
             for name, routine in self._plan.routines.items()
             if isinstance(routine, AttentionRoutine) and not routine.node.window
         }
+        self._batch, self._state = 0, dict[str, State]()
         self.set_state(rest_state(graph, batch_size), batch_size)
 
     def __call__(self, inputs: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
         """Real outputs come as `dtype`, if it is given."""
         inputs, time = [dense(x) for x in inputs], inputs[0].shape[1]
         check_ids(inputs, self._limits)
-        outputs = [
-            torch.empty(
-                (self._batch, time, node.width),
-                dtype=dtype if dtype and node.dtype.is_floating_point else node.dtype,
-                device="cpu",
-            )
-            for node in self._graph.outputs
-        ]
+        outputs = []
+        for node in self._graph.outputs:
+            own = dtype if dtype and node.dtype.is_floating_point else node.dtype
+            outputs.append(torch.empty(self._batch, time, node.width, dtype=own, device=_CPU))
         tensors = inputs + outputs
-        self.advance(
-            self.driver(*(x.dtype for x in tensors)), time, *(x.data_ptr() for x in tensors)
-        )
+        driver = self.driver(*[x.dtype for x in tensors])
+        self.advance(driver, time, *[x.data_ptr() for x in tensors])
         return outputs
 
     def advance(self, driver: Kernel, time: int, *addresses: int) -> None:
@@ -82,11 +81,12 @@ class Program:
         jobs = [(work.ctypes.data, *rows, *addresses) for work, rows in spans]
         threads.launch(driver, (self._table_address, time), jobs)
 
-    def stepper(self, driver: Kernel) -> Callable[..., None]:
-        """`advance` by one step, as a function of the addresses. It lasts until `set_state`."""
-        if self._growing or threads.threads_for(self._cycles * self._batch) > 1 < self._batch:
-            return partial(self.advance, driver, 1)
-        return partial(driver.run, self._table_address, 1, self._work_address, 0, self._batch)
+    def bound(self, driver: Kernel, time: int) -> Callable[..., None]:
+        """`advance` by so many steps, as a function of the addresses, until the rows change."""
+        rows = self._batch
+        if self._growing or (rows > 1 and threads.threads_for(self._cycles * rows * time) > 1):
+            return partial(self.advance, driver, time)
+        return partial(driver.run, self._table_address, time, self._work_address, 0, rows)
 
     def driver(self, *dtypes: torch.dtype) -> Kernel:
         """The code for inputs, and then outputs, of these types."""
@@ -108,10 +108,15 @@ class Program:
         }
 
     def set_state(self, state: State, batch_size: int) -> None:
-        self._state = {
-            name: _aligned_copies(routine.pack(self._graph.part_of(state, routine.node)))
+        packed = {
+            name: routine.pack(self._graph.part_of(state, routine.node))
             for name, routine in self._plan.routines.items()
         }
+        if batch_size == self._batch and not self._growing:  # the memory stays where it is
+            for name, arrays in packed.items():
+                _copy_into(self._state[name], arrays)
+            return
+        self._state = {name: _aligned_copies(arrays) for name, arrays in packed.items()}
         self._batch, table = batch_size, [x.ctypes.data for w in self._weights for x in w.values()]
         for arrays in self._state.values():
             table += [n for x in arrays.values() for n in (x.ctypes.data, x.nbytes // batch_size)]
@@ -129,8 +134,7 @@ class Program:
 
     def update(self, graph: Graph) -> None:
         for old, new in zip(self._weights, self._plan.weights(graph), strict=True):
-            for key, values in new.items():
-                old[key][...] = values
+            _copy_into(old, new)
         for name, routine in self._plan.routines.items():
             routine.refresh(self._state[name])
 
@@ -206,6 +210,10 @@ class Program:
 
 def _aligned_copies(arrays: dict[str, Array]) -> dict[str, Array]:
     copies = {key: aligned(values.shape, values.dtype) for key, values in arrays.items()}
-    for key, values in arrays.items():
-        copies[key][...] = values
+    _copy_into(copies, arrays)
     return copies
+
+
+def _copy_into(targets: dict[str, Array], arrays: dict[str, Array]) -> None:
+    for key, values in arrays.items():
+        targets[key][...] = values

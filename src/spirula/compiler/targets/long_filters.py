@@ -13,8 +13,7 @@ from spirula.compiler.graph import Array, Convolution, Filter, Graph, Input, Nod
 from spirula.compiler.targets.cpu import Program
 from spirula.errors import SpirulaError
 
-HIGHEST_ORDER = 128  # above this, an FFT filters a long block faster than the recurrence
-_SHORTEST_BLOCK, _LONGEST_BLOCK = 1024, 16384
+_LONGEST_BLOCK = 16384
 
 
 def alone(node: Node, name: str) -> Graph:
@@ -23,32 +22,37 @@ def alone(node: Node, name: str) -> Graph:
     return Graph([x, y], [x], [y], {y: name})
 
 
-class LongFilter(Program):
+class FftFilter:
     """A `Runner` for a graph of one filter, which takes long blocks by FFT."""
 
+    _history: Array
+
     def __init__(self, graph: Graph, batch_size: int) -> None:
-        super().__init__(graph, batch_size)
+        (self._name,) = graph.layout
         self.update(graph)
+        self.set_state(rest_state(graph, batch_size), batch_size)
 
     def update(self, graph: Graph) -> None:
-        super().update(graph)
         node = graph.nodes[-1]
         assert isinstance(node, Filter)
         self._node, self._responses = node, list[Tensor]()
 
-    def __call__(self, inputs: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
-        (x,) = inputs
-        if x.shape[1] < _SHORTEST_BLOCK:
-            return super().__call__(inputs, dtype)
-        ((name, history),) = self.get_state().items()
-        past, outputs = torch.from_numpy(history).to(self._impulse_responses()[0].dtype), []
-        for block in x.to(past.dtype).split(_LONGEST_BLOCK, dim=1):
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        past, outputs = torch.from_numpy(self._history).to(self._impulse_responses()[0].dtype), []
+        for block in inputs[0].to(past.dtype).split(_LONGEST_BLOCK, dim=1):
             y, past = self._by_fft(block, past)
             outputs.append(y)
-        self.set_state({name: past.double().numpy()}, len(x))
-        return [
-            (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)).to(self._node.dtype)
-        ]
+        self._history = past.double().numpy()
+        return [(y if len(outputs) == 1 else torch.cat(outputs, dim=1)).to(self._node.dtype)]
+
+    def reset(self, rows: Array) -> None:
+        self._history[rows] = 0
+
+    def get_state(self) -> State:
+        return {self._name: self._history.copy()}
+
+    def set_state(self, state: State, batch_size: int) -> None:
+        self._history = state[self._name].copy()
 
     def _by_fft(self, x: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
         """A times the past w is an input that, from rest, brings the filter to its state."""
@@ -102,7 +106,7 @@ class OnlineConvolution:
         )
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        signal, head = inputs[0].to("cpu", torch.float64, copy=True), self._node.HEAD
+        signal, head = inputs[0].cpu(), self._node.HEAD
         x, y, done = signal.numpy(), self._head([signal])[0].numpy(), 0
         self.ages += x.shape[1]
         while done < x.shape[1]:

@@ -49,13 +49,13 @@ def to_onnx(
             if len(port.shape) == 1
             else writer.reshape(values[node], 0, 0, *port.shape)
         )
-        writer.nodes.append(helper.make_node("Identity", [y], [target.name]))
+        writer.name_as(y, target.name)
     body = helper.make_graph(
         writer.nodes,
         "spirula",
         sources + writer.states,
         targets + writer.next_states,
-        writer.constants,
+        [constant for constant in writer.constants if constant.name in writer.used],
     )
     opsets = [helper.make_opsetid("", _OPSET)]
     return helper.make_model(
@@ -84,6 +84,7 @@ class _Writer:
         self.block, self._count = block, 0
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
+        self.used: set[str] = set()  # runtimes warn of any other constant
         self.states: list[onnx.ValueInfoProto] = []
         self.next_states: list[onnx.ValueInfoProto] = []
 
@@ -170,6 +171,7 @@ class _Writer:
     def several(self, count: int, kind: str, *inputs: Any, **attributes: Any) -> list[str]:
         names = [x if isinstance(x, str) else self.constant(x, "f4") for x in inputs]
         results = [self.name() for _ in range(count)]
+        self.used.update(names)
         self.nodes.append(helper.make_node(kind, names, results, **attributes))
         return results
 
@@ -207,7 +209,11 @@ class _Writer:
         return name
 
     def write_state(self, state: str, value: str) -> None:
-        self.nodes.append(helper.make_node("Identity", [value], [f"next_{state}"]))
+        self.name_as(value, f"next_{state}")
+
+    def name_as(self, value: str, name: str) -> None:
+        self.used.add(value)
+        self.nodes.append(helper.make_node("Identity", [value], [name]))
 
     def with_history(self, x: str, length: int, width: int) -> str:
         """The last `length` steps of earlier calls, then x."""
