@@ -65,6 +65,11 @@ def test_switches_limits_and_pulses_are_values(values):
     np.testing.assert_array_equal(read_runs(values, targets=values), [np.c_[values, values]])
 
 
+def test_a_usual_marker_is_found_within_the_range_of_the_values():
+    y = np.where(np.arange(200) % 20, 3000 * Y, -999)
+    assert np.isnan(read_runs(U, targets=y)).sum() == 10
+
+
 def test_a_doubtful_marker_is_named_and_a_named_one_is_a_gap(caplog):
     y = np.where(np.arange(200) % 50 == 9, 0, 1000 + Y)
     assert np.isfinite(read_runs(U, targets=y)).all()
@@ -94,6 +99,9 @@ def test_lists_are_runs_and_a_frames_dates_are_its_time():
     runs = read_runs(pl.DataFrame({"when": when, "a": U, "b": [None, *Y[1:]]}), "a", "b")
     assert ([len(run) for run in runs], runs.reader.form.step) == ([150, 50], 0.02)
     assert runs.reader.tally["missing targets"] == 1
+    days, clocks = zip(*(str(time).split("T") for time in when), strict=True)
+    runs = read_runs(pl.DataFrame({"day": days, "clock": clocks, "a": U, "b": Y}), "a", "b")
+    assert [len(run) for run in runs] == [150, 50]
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def _find_time(
     for found, channel in candidates:
         value, unit = arrays[found], names.seconds_in(found)
         if is_dates(value):
-            value, unit = (value - value.flat[0]) / np.timedelta64(1, "s"), 1
+            value, unit = (value - np.fmin.reduce(value, axis=None)) / np.timedelta64(1, "s"), 1
         try:
             time = _series(source, found, value, channel, are_runs=runs > 1)
         except SpirulaError:

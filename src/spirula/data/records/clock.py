@@ -98,15 +98,8 @@ class Clock:
         time = self.record.time
         if window.times is None or time is None:
             return None
-        readings = [differences(times, window.period) for times in window.times.T]
-        # The wrong reading of a date has steps of a month, or a month that does not exist.
-        unknown = np.isnan(window.times).sum(0)
-        costs = [
-            (unknown[n], np.abs(steps).sum(), n != self._reading)
-            for n, steps in enumerate(readings)
-        ]
-        is_first, self._reading = self._reading is None, costs.index(min(costs))
-        steps = readings[self._reading]
+        is_first = self._reading is None
+        steps, self._reading = likeliest_steps(window.times, window.period, self._reading or 0)
         if is_first and len(steps) and (steps <= 0).mean() > time.doubt:
             self.record.time = None
             return None
@@ -243,6 +236,16 @@ def _windows(chunks: Iterable[Chunk], is_timed: bool) -> Iterator[tuple[Chunk, b
             held, has_overlap = [Chunk(values[cut - 1 :], times[cut - 1 :], chunk.period)], True
     if held:
         yield Chunk(*joined(), held[-1].period, held[0].starts_run), has_overlap
+
+
+def likeliest_steps(times: Block, period: float | None, preferred: int = 0) -> tuple[Steps, int]:
+    """The steps between a `Chunk`'s times, and the reading of its dates that gives them."""
+    readings = [differences(reading, period) for reading in times.T]
+    # The wrong reading of a date has steps of a month, or a month that does not exist.
+    unknown = np.isnan(times).sum(0)
+    costs = [(unknown[n], np.abs(steps).sum(), n != preferred) for n, steps in enumerate(readings)]
+    best = costs.index(min(costs))
+    return readings[best], best
 
 
 def differences(times: Steps, period: float | None) -> Steps:

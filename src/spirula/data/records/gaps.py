@@ -18,6 +18,7 @@ SHORT_GAP = 10  # rows; an input is bridged across no more
 _CONVENTIONAL = re.compile(r"-99|-?999+(\.\d+)?|-?3276[78]|65535|-?214748364[78]|4294967295")
 _ROUND = re.compile(r"-[1-9]00+")
 _FILL_VALUE = 1e20
+_CONTEXT = 1024  # rows; fewer are judged together with those before them
 _MANY_VALUES = 10  # a signal with fewer levels may really jump to one far away
 
 
@@ -39,11 +40,17 @@ class Markers:
         self.found: list[tuple[int, float]] = []
         self.doubted: dict[int, float] = {}
         self._searches = all(isinstance(value, str) for value in named)
+        self._recent: Block | None = None
 
     def learn(self, block: Block) -> None:
         """Look for more in (time, channels)."""
-        for channel, column in enumerate(self.clear(block).T if self._searches else ()):
-            while outlier := _outlier(column := column[np.isfinite(column)]):
+        if not self._searches:
+            return
+        if self._recent is not None and len(block) < _CONTEXT:
+            block = np.concatenate([self._recent, block])
+        self._recent = block[-_CONTEXT:]
+        for channel, column in enumerate(self.clear(block).T):
+            while outlier := _heap(column := column[np.isfinite(column)]) or _outlier(column):
                 value, is_plain = outlier
                 if not is_plain:
                     self.doubted.setdefault(channel, value)
@@ -62,6 +69,16 @@ class Markers:
         return block
 
 
+def _heap(column: Column) -> tuple[float, bool] | None:
+    """A usual marker among the true values, which is far more common than its neighbours."""
+    low = column[column < -990]
+    for value in (-999.0, -9999.0, -99999.0):
+        near = low[np.abs(low - value) < 1.5]
+        if (near == value).sum() > 5 * (1 + (near != value).sum()):
+            return value, True
+    return None
+
+
 def _outlier(column: Column) -> tuple[float, bool] | None:
     """An extreme value that stands apart from all others, and whether it is plainly a marker."""
     doubtful = None
@@ -70,7 +87,7 @@ def _outlier(column: Column) -> tuple[float, bool] | None:
             return value, True
         rest = column[column != value]
         if not len(rest):
-            return (value, True) if _CONVENTIONAL.fullmatch(_text(value)) else None
+            return (value, True) if value < 0 and _CONVENTIONAL.fullmatch(_text(value)) else None
         distance, span = np.abs(rest - value).min(), np.ptp(rest)
         if distance < 0.02 * span:
             continue

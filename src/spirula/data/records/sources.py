@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spirula.data import tables
+from spirula.data.records.clock import likeliest_steps
+from spirula.data.records.table import CLOCKS
 from spirula.data.report import listed
+from spirula.data.selection import loose
 from spirula.data.tables import names
+from spirula.data.tables.cells import Kind, kind_of
 from spirula.errors import SpirulaError
 
 ARRAYS = (".mat", ".npz")
@@ -62,10 +67,10 @@ def find_parts(
         usual: The columns of the inputs and targets, where none are named.
         needs_targets: Whether targets are to be read at all.
     """
-    items, targets = _as_list(data), _as_list(targets) if needs_targets else []
+    items, targets = as_list(data), as_list(targets) if needs_targets else []
     if not items:
         raise SpirulaError("Name the data: a file, or several.")
-    named = _as_list(inputs)
+    named = as_list(inputs)
     if not all(isinstance(name, str) for name in named):
         raise SpirulaError("input takes the names of columns. Pass the input's array as the data.")
     sources: list[Source] = []
@@ -114,14 +119,15 @@ def _is_audio_or_folder(item: Any) -> bool:
     return _is_path(item) and (is_audio(Path(item)) or Path(item).is_dir())
 
 
-def _as_list(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     """The items of a list or a tuple, unless those are the numbers of one series."""
     if given is None:
         return []
-    if isinstance(given, np.ndarray) and given.dtype.kind in "UO" and all(map(_is_path, given)):
-        return list(given)
+    is_names = getattr(given, "ndim", 0) == 1 and all(map(_is_path, given))  # a frame's columns
+    if is_names or isinstance(given, Iterator | Set):
+        given = list(given)
     if not isinstance(given, list | tuple):
-        return [given] if _is_path(given) or hasattr(given, "__len__") else list(given)
+        return [given]
     is_series = given and isinstance(given[0], list | tuple | int | float | np.number)
     return [given] if is_series else list(given)
 
@@ -211,8 +217,27 @@ def _columns(data: Any, name: str) -> dict[str, Any]:
         columns = {label if label and isinstance(label, str) else name: _array(data)}
     if hasattr(index := getattr(data, "index", None), "dtype"):  # pandas may keep the time there
         label, times = str(getattr(index, "name", None) or "index"), _array(index)
-        columns = {label: times, **columns} if is_time(label, times) else columns
+        is_kept = is_time(label, times) or _is_written_time(times)
+        columns = {label: times, **columns} if is_kept else columns
+    written = [label for label, values in columns.items() if _is_written_time(values)][:2]
+    if written:  # a date and a clock may stand apart, and then each name means both
+        columns |= dict.fromkeys(written, _parse_times(written, columns))
     return columns
+
+
+def _is_written_time(values: Any) -> bool:
+    if not isinstance(values, np.ndarray) or values.ndim != 1 or values.dtype.kind not in "UO":
+        return False
+    return any(kind_of(str(cell)) is Kind.TIME for cell in values[:20])
+
+
+def _parse_times(labels: Sequence[str], columns: Mapping[str, Any]) -> Any:
+    """The time since the first row, from dates and clocks as a table would hold them."""
+    from spirula.data.tables.dates import to_seconds
+
+    texts = [list(map(str, columns[label])) for label in labels]
+    steps = likeliest_steps(*to_seconds(texts, loose(labels[-1]) in CLOCKS))[0]
+    return (1e6 * np.append(0, steps.cumsum())).round().astype("timedelta64[us]")
 
 
 def _array(values: Any) -> Any:
@@ -223,8 +248,7 @@ def _array(values: Any) -> Any:
         values = values.detach().cpu().double()
     elif getattr(getattr(values, "dtype", None), "tz", None):
         values = values.values  # in UTC
-    try:
-        array = np.asarray(values)
-        return array.astype(np.float64) if array.dtype == object else array
-    except (TypeError, ValueError):
-        return values
+    with suppress(TypeError, ValueError):
+        values = np.asarray(values)
+        values = values.astype(np.float64) if values.dtype == object else values
+    return values

@@ -12,7 +12,7 @@ from spirula.data.tables import Columns, Stretch, Table, first_refusal, names
 from spirula.data.tables.cells import Kind
 from spirula.errors import SpirulaError
 
-_CLOCKS = ("time", "zeit", "ora", "hora")
+CLOCKS = ("time", "zeit", "ora", "hora")
 
 
 class _Timing(NamedTuple):
@@ -87,7 +87,7 @@ def _choose_time(table: Table, chosen: Sequence[int], name: str | None) -> _Timi
     beside = [
         n for n, kind in enumerate(columns.kinds) if kind is Kind.TIME and abs(n - place) == 1
     ]
-    is_half = beside and {loose(columns.names[n]) for n in (place, beside[0])} & set(_CLOCKS)
+    is_half = beside and {loose(columns.names[n]) for n in (place, beside[0])} & set(CLOCKS)
     return _Timing([], sorted([place, beside[0]]) if is_half else [place], 1.0)
 
 
@@ -139,4 +139,4 @@ def _times(columns: Columns, timing: _Timing, stretch: Stretch) -> tuple[Block, 
         return stretch.numbers[:, -1:] * (timing.unit or 1), None
     from spirula.data.tables.dates import to_seconds
 
-    return to_seconds(stretch.texts, loose(columns.names[timing.texts[-1]]) in _CLOCKS)
+    return to_seconds(stretch.texts, loose(columns.names[timing.texts[-1]]) in CLOCKS)

@@ -54,7 +54,7 @@ class FitSignal(Training):
     time: str | None = None
     """The time column, if it is not found by its name. none ignores it."""
     rate: float | None = None
-    """The rows in a second, for a record that does not tell them."""
+    """The rows in a second, for a record that does not tell them. Audio is resampled to it."""
     missing: tuple[float | str, ...] = ()
     """Numbers or words that mark a gap. By default, plain ones such as -999 are recognised."""
     delay: int | None = None

@@ -12,6 +12,7 @@ from torch import nn
 from spirula.data import pipes, records, writers
 from spirula.data.records.gaps import Markers
 from spirula.data.records.reader import Reader
+from spirula.data.records.sources import as_list
 from spirula.data.selection import Block
 from spirula.errors import SpirulaError, check_choice, check_count
 from spirula.files import PIPE
@@ -94,7 +95,9 @@ def run_signal(
     check_choice("raw", raw or "f32le", get_args(pipes.Raw))
     if raw and not is_pipe and out != PIPE:
         raise SpirulaError("raw is the format of a pipe, and neither side is one.")
-    if not warmup and np.size(reading.get("target", ())):
+    if warmup and model.sample_rate:
+        raise SpirulaError("A model of audio starts in silence, so run takes no --warmup.")
+    if not warmup and as_list(reading.get("target")):
         raise SpirulaError("run reads the target only for --warmup. To score the model, use eval.")
     simulation, rate = Simulation({"model": model}, offset_for(model, reading), warmup), None
     if source and is_pipe:
