@@ -139,7 +139,8 @@ def test_a_bad_line_keeps_the_rows_before_it(name, monkeypatch, capsys):
     model.target_scaling.spread.fill_(0.01)
     save(model, "soft")
     assert spirula(f"run soft - --out {name}") == 1
-    assert re.match(f"The rows so far are in .*{name}\n", capsys.readouterr().err)
+    said = capsys.readouterr().err
+    assert re.search(f"The rows so far are in .*{name}\n.* a gap .* data row 2", said), said
     assert len(read(name)) == 2
 
 
@@ -191,8 +192,8 @@ def test_overwriting_goes_through_a_link_and_keeps_the_mode(source, mode):
         ("run model in.csv --out link.csv", "is an input"),
         ("run writer --prompt a --out writer/config.json", "is an input"),
         ("run model in.csv --out fifo.csv", "a device or a pipe"),
-        ("export model --out amp.nam", "must end in .onnx"),
-        ("export model --out amp.h", "must end in .onnx"),
+        ("export model --out amp.nam", "must end in .c, .lv2 or .onnx"),
+        ("export model --out amp.h", "must end in .c, .lv2 or .onnx"),
     ],
 )
 def test_refused_outputs(line, message, capsys):
@@ -215,6 +216,7 @@ def test_refused_outputs(line, message, capsys):
         ("run writer --prompt a", "out.txt"),
         ("inspect model", "out.png"),
         ("export model", "out.onnx"),
+        ("export model", "out.c"),
     ],
 )
 def test_the_second_writer_is_refused(line, out, capsys):

@@ -76,7 +76,7 @@ class Export(OnModel):
         import spirula
 
         if (suffix := self.out.suffix.lower()) not in EXPORTS:
-            known = " or ".join(EXPORTS)
+            known = " or ".join(", ".join(EXPORTS).rsplit(", ", 1))
             raise SpirulaError(f"Cannot export to {self.out}: its name must end in {known}.")
         function, own = EXPORTS[suffix]
         special = {name for _, names in EXPORTS.values() for name in names}
