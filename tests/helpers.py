@@ -105,3 +105,13 @@ def read_runs(data, inputs=(), targets=(), form=None, **options):
     runs += [np.concatenate(list(run.blocks)) for run in runs.reader.runs() if not run.is_gap]
     runs.reader.report()
     return runs
+
+
+class LivePipe:
+    """A pipe on which one line arrives at a time."""
+
+    def __init__(self, text):
+        self.unread = text.encode().splitlines(keepends=True)
+
+    def read1(self, _):
+        return self.unread.pop(0) if self.unread else b""

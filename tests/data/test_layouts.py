@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 import pytest
+from helpers import LivePipe
 
 from spirula.data import text_files
 from spirula.data.pipes import read_lines
@@ -91,6 +92,34 @@ def test_a_record_reads_back(seed, tmp_path, monkeypatch):
     np.testing.assert_array_equal(read_record(path, wanted), expected)
     if rows[-1] != ["End of log"]:  # which a pipe takes for a bad line
         blocks = read_lines(io.BytesIO(path.read_bytes()), len(wanted), wanted, needs_header=True)
+        np.testing.assert_array_equal(np.concatenate(list(blocks)), expected)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_serial_monitor_reads_back(seed, tmp_path, monkeypatch):
+    layout = Layout(seed, monkeypatch)
+    layout.mark, layout.minus = ".", "-"
+    pick, maybe, width = layout.pick, layout.maybe, layout.pick([1, 2, 5])
+    names = [pick(["u{}", "Temp_{}", "Größe {}"]).format(n) for n in range(width)]
+    values, cells = zip(*(layout.numbers(width) for _ in range(pick([6, 60]))), strict=True)
+    separator, end = pick([",", ", ", " ", "\t"]), pick(["\n", "\r\n"])
+    pair = pick(["{}:{}", "{}: {}", "{}={}", "{} = {} V", None])
+    if pair:
+        lines = [separator.join(map(pair.format, names, row)) for row in cells]
+        if width > 1:  # the port may be opened in mid-line
+            lines = maybe(lines[0][lines[0].index(cells[0][-2]) :]) + lines
+    else:
+        names = [name.replace(" ", "") for name in names]
+        lines = list(map(separator.join, [names, *cells]))
+    lines = maybe("Sensor v2 ready", "") + maybe("rate=100") + lines
+    if not pair or maybe(0):  # lines that arrive together share a stamp
+        lines = [f"12:00:{n // 7:02}.123 -> {line}" for n, line in enumerate(lines)]
+    (path := tmp_path / "a.txt").write_bytes(content := (end.join(lines) + end).encode())
+    chosen = layout.random.sample(range(width), pick([1, width]))
+    expected, wanted = np.array(values)[:, chosen], [names[n] for n in chosen]
+    np.testing.assert_array_equal(read_record(path, wanted), expected)
+    for pipe in io.BytesIO(content), LivePipe(content.decode()):
+        blocks = read_lines(pipe, len(wanted), wanted, needs_header=True)
         np.testing.assert_array_equal(np.concatenate(list(blocks)), expected)
 
 

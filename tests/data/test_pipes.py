@@ -7,19 +7,10 @@ import threading
 
 import numpy as np
 import pytest
+from helpers import LivePipe
 
 from spirula import SpirulaError
 from spirula.data.pipes import read_lines, read_pipe, read_raw
-
-
-class Live:
-    """A pipe on which one line arrives at a time."""
-
-    def __init__(self, text):
-        self.unread = text.encode().splitlines(keepends=True)
-
-    def read1(self, _):
-        return self.unread.pop(0) if self.unread else b""
 
 
 @pytest.mark.parametrize(
@@ -33,10 +24,13 @@ class Live:
         ("Source,u,y\nProbe,10,10\nSecond,Volt,Volt\n", "0,{}.5,2\n"),
         ("X,u,y,Start,Increment,\nSequence,Volt,Volt,0,1e-3\n", "0,{}.5,2,\n"),
         ("Trigger source,y,\nTrigger level,0.5,\nTIME,u,y\n", "10:00:00,{}.5,2\n"),
+        ("", "y:2,u:{}.5\r\n"),
+        ("rate=100\nu,y\n", "{}.5,2\n"),
+        ("12:00:00.950 -> Ready\n", "12:00:01.123 -> {}.5,2\n"),
     ],
 )
 def test_each_row_is_answered_before_the_next_comes(head, row):
-    pipe = Live(head + "".join(map(row.format, range(4))))
+    pipe = LivePipe(head + "".join(map(row.format, range(4))))
     blocks = read_lines(pipe, 2, ["u", "y"], needs_header=False)
     answers = [(block.tolist(), len(pipe.unread)) for block in blocks]
     assert answers == [([[n + 0.5, 2]], 3 - n) for n in range(4)]
@@ -49,6 +43,25 @@ def test_the_rows_before_a_bad_line_come_first(bad, count):
     with pytest.raises(SpirulaError, match=rf"[Ll]ine {count + 1}\b"):
         blocks.extend(read_lines(pipe, 2, [], needs_header=False))
     assert np.concatenate(blocks).tolist() == [[0.5, 1]] * count
+
+
+@pytest.mark.parametrize("bad", ["1\0,2", "lost,contact", "x" * 200_000], ids=len)
+@pytest.mark.parametrize("names", [[], ["u", "y"]])
+def test_lines_that_piled_up_lose_no_more_than_live_ones(bad, names):
+    text = "u,y\n" * bool(names) + "0.5,1\n" * 2 + f"{bad}\n" + "0.5,3\n" * 9
+    for pipe in LivePipe(text), io.BytesIO(text.encode()):
+        blocks = []
+        with pytest.raises(SpirulaError, match=rf"[Ll]ine {3 + bool(names)}\b"):
+            blocks.extend(read_lines(pipe, 2, names, needs_header=False))
+        assert np.concatenate(blocks).tolist() == [[0.5, 1]] * 2
+
+
+@pytest.mark.parametrize("bad", ["u:3", "u:3,y:", "u:3,5,y:4", "u:3,y:4,u:5,y:6", "3,4", "Reset"])
+def test_a_garbled_row_of_named_values_is_refused(bad):
+    pipe, blocks = io.BytesIO(f"u:1,y:2\ny:2,u:1\nu:1,y:2\n{bad}\nu:1,y:2\n".encode()), []
+    with pytest.raises(SpirulaError, match=r"line 4\b"):
+        blocks.extend(read_lines(pipe, 2, ["u", "y"], needs_header=True))
+    assert np.concatenate(blocks).tolist() == [[1, 2]] * 3
 
 
 def test_the_samples_before_a_bad_one_come_first():
@@ -64,7 +77,7 @@ def test_the_samples_before_a_bad_one_come_first():
 )
 def test_refusals(text, message):
     with pytest.raises(SpirulaError, match=message):
-        list(read_lines(Live(text), 1, ["u"], needs_header=False))
+        list(read_lines(LivePipe(text), 1, ["u"], needs_header=False))
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")

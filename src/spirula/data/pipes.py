@@ -6,7 +6,7 @@ A pipe cannot be read again, so every good row is yielded before a bad one raise
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Literal, cast
@@ -19,6 +19,7 @@ from spirula.data.tables import TextTable, first_refusal
 from spirula.data.tables.cells import Kind
 from spirula.data.tables.layout import Layout
 from spirula.data.tables.names import lists_channels
+from spirula.data.tables.serial import PAIR
 from spirula.data.tables.text import HEAD_LINES, head_layout
 from spirula.data.text_files import decode, split_lines, whole_lines
 from spirula.errors import SpirulaError
@@ -29,6 +30,7 @@ Raw = Literal["f32le", "s16le"]
 _FORMATS = {"f32le": ("<f4", 1), "s16le": ("<i2", 32768)}  # type and full scale
 _READ_BYTES, _LONGEST_LINE = 1 << 16, 1 << 20
 _MOST_SETTINGS = 50  # lines that start with words, after which they are taken for data
+_MOST_PARTS = 8  # lines that are awaited after one like 5,y:2
 _NAME = Path("The pipe")
 
 
@@ -105,7 +107,7 @@ def _wait_for_data(texts: Iterator[str], names: Sequence[str]) -> tuple[list[str
     layout = None
     for text in texts:
         head += split_lines(text)
-        layout = head_layout(_NAME, head[:HEAD_LINES])
+        layout = _layout_keeping_rows(head[:HEAD_LINES], names)
         if len(head) >= HEAD_LINES or (layout and not _may_be_settings(layout, head, names)):
             break
     lines = [line.strip() for line in head if line.strip()]
@@ -118,9 +120,42 @@ def _wait_for_data(texts: Iterator[str], names: Sequence[str]) -> tuple[list[str
     return head, layout
 
 
+def _layout_keeping_rows(head: Sequence[str], names: Sequence[str]) -> Layout | None:
+    """Lines pile up while a model loads. A bad one among them must not cost the rows before it."""
+    try:
+        layout = head_layout(_NAME, head)
+    except SpirulaError:
+        if early := _earliest_layout(head, names):
+            return early
+        raise
+    if layout is None or _has_names(layout, names):
+        return layout
+    return _earliest_layout(head[: layout.start], names) or layout
+
+
+def _earliest_layout(head: Sequence[str], names: Sequence[str]) -> Layout | None:
+    """The layout that these lines would have got, had they come one at a time."""
+    with suppress(SpirulaError):
+        for count in range(1, min(len(head), _MOST_SETTINGS) + 1):
+            layout = head_layout(_NAME, head[:count])
+            if layout and not _may_be_settings(layout, head[:count], names):
+                return layout
+    return None
+
+
+def _has_names(layout: Layout, names: Sequence[str]) -> bool:
+    found = {loose(name) for row in layout.columns.headings for name in row}
+    return bool(names) and found >= set(map(loose, names))
+
+
 def _may_be_settings(layout: Layout, head: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether the rows so far, which start with words, could be an instrument's settings."""
+    """Whether the rows so far, which have words, could be an instrument's settings."""
     columns = layout.columns
+    if layout.serial and layout.serial.names:  # one line such as rate=100 is not yet a table
+        return not _has_names(layout, names) and sum(columns.names[0] in x for x in head) < 3
+    if PAIR.search(head[layout.start]) and len(head) - layout.start < _MOST_PARTS:
+        # The port may have been opened in mid-line, and the rest of that line is no header.
+        return not _has_names(layout, names) or "=" in columns.names
     if columns.kinds[0] is not Kind.TEXT or len(head) - layout.start >= _MOST_SETTINGS:
         return False
     word = head[layout.start].partition(layout.separator)[0].strip()

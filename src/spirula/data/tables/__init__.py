@@ -2,7 +2,8 @@
 
 `cells` tells what one cell is, and `layout` decides from a table's first lines how it is laid out.
 `text` then reads its rows: through Polars (`regular`) where they are regular, and otherwise cell
-by cell, which defines the result. `parquet` gives the same `Stretch`es of rows.
+by cell, which defines the result. `serial` turns a serial monitor's lines into rows, and `parquet`
+gives the same `Stretch`es of rows.
 """
 
 from collections.abc import Iterator

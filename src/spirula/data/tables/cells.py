@@ -17,12 +17,12 @@ class Kind(IntEnum):
 
 VALUES = (Kind.NUMBER, Kind.TIME)
 
-_UNIT = (
+UNIT = (
     r"(?:[pnuµμmcdhkMG]?(?:s|V|A|W|Wh|Hz|m|g|N|Nm|Pa|bar|l|L|Ω|[Oo]hm|rad)|°[CF]?|deg[CF]?|[CFK%]"
     r"|min|h|sec|rpm|RPM|ppm|ppb|psi|dB\w?|lx|lux)(?:[/*·]\w{1,4})?[²³]?"
 )
 _UNIT_WORD = r"(?i:(?:milli|micro)?(?:sec(?:ond)?|volt|amp(?:ere)?|watt|degree|met[er]{2})s?)"
-UNIT_NAME = re.compile(rf"{_UNIT}|{_UNIT_WORD}|\[.*\]|\(.*\)|-+|S|TS|RN|Smp|Avg|Sequence")
+UNIT_NAME = re.compile(rf"{UNIT}|{_UNIT_WORD}|\[.*\]|\(.*\)|-+|S|TS|RN|Smp|Avg|Sequence")
 
 # These two are also given to Polars, whose expressions cannot look ahead.
 COMMENT = r"\s*(?:#|%|//)"
@@ -49,7 +49,7 @@ _NUMBER = re.compile(
     r"(?P<digits>\d+(?:[.,]\d+|\.)?|[.,]\d+"
     rf"|\d{{1,3}}(?P<group>[.,{_SPACED}])\d{{3}}(?:(?P=group)\d{{3}})*(?:(?!(?P=group))[.,]\d+)?)"
     r"(?P<exponent>(?:[eE][-+\N{MINUS SIGN}]?|D[-+])\d+)?"  # Fortran writes a D
-    rf"\s?(?P<unit>{_UNIT})?"
+    rf"\s?(?P<unit>{UNIT})?"
 )
 _MAY_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _NARROW = {ord(char) + 0xFEE0: char for char in "+-.,0123456789"}  # from East Asian full width

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import chain, zip_longest
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from spirula.data.selection import loose
 from spirula.data.tables import cells as cell
 from spirula.data.tables import names
 from spirula.data.tables.cells import VALUES, Kind, kind_of, kinds_of
+from spirula.data.tables.serial import SerialLog, find_serial_log
 from spirula.data.tables.table import Columns
 
 _SEPARATORS = "\t;|, "  # a table of one column counts as separated by tabs
@@ -35,6 +36,7 @@ class Layout:
     grouped: frozenset[int]  # the columns that separate thousands
     has_comments: bool  # false if every row starts as a comment does
     labelled: bool  # a row may start with any text
+    serial: SerialLog | None = None  # what turns its lines into rows, if it is such a log
 
     @cached_property
     def starts_with_time(self) -> bool:
@@ -54,6 +56,17 @@ class _Row(NamedTuple):
 
 def find_layout(lines: Sequence[str], labelled: bool = False) -> Layout | None:
     """Return the layout of the table that starts with these lines, or None if none has values."""
+    if labelled or not (serial := find_serial_log(lines)):
+        return _best_layout(lines, labelled)
+    rows = list(map(serial.as_table, lines[serial.start :]))
+    if not serial.names:
+        layout = _best_layout(rows, labelled)
+        return layout and replace(layout, serial=serial)
+    layout = _lay_out([",".join(serial.names), *rows], ",", labelled)
+    return layout and replace(layout, serial=serial, start=serial.start)
+
+
+def _best_layout(lines: Sequence[str], labelled: bool) -> Layout | None:
     found = (_lay_out(lines, separator, labelled) for separator in _likely_separators(lines))
     # Only a header tells whether 1,5 is one number or two.
     return max(

@@ -111,6 +111,7 @@ class TextTable:
 
         self._line = self.layout.start
         body = _below(self._texts, self.layout.start)
+        body = map(self.layout.serial.as_table, body) if self.layout.serial else body
         self._source = ((text, parse(text)) for text in body) if self._live else _ahead(parse, body)
         while piece := self._next_piece():
             text, parsed = piece
