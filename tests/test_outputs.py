@@ -206,6 +206,17 @@ def test_refused_outputs(line, message, capsys):
 
 
 @pytest.mark.usefixtures("_models")
+@pytest.mark.parametrize(("out", "mine"), [("amp.c", "amp.h"), ("amp.lv2", "amp.lv2/amp.c")])
+def test_an_export_of_several_files_replaces_none_unasked(out, mine, capsys):
+    Path(mine).parent.mkdir(exist_ok=True)
+    Path(mine).write_text("mine")
+    before = set(Path().rglob("*"))
+    assert spirula(f"export model --out {out}") == 1
+    assert "already exists" in capsys.readouterr().err
+    assert (set(Path().rglob("*")), Path(mine).read_text()) == (before, "mine")
+
+
+@pytest.mark.usefixtures("_models")
 @pytest.mark.parametrize(
     ("line", "out"),
     [
