@@ -19,7 +19,7 @@ from spirula.errors import SpirulaError
 from spirula.files import system_errors
 
 MAX_SHEET_BYTES = 2**30
-READ_BYTES = 2**21
+READ_BYTES = 2**22  # each call of the parser has a fixed cost
 # A table has too few words to tell one code page from another, so only one is offered.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")
 

@@ -1,8 +1,9 @@
 """Labelled sequences from any format, one at a time, so that memory need not grow."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from spirula.data.memory import check_memory
 from spirula.data.npz import Npz, open_npz
 from spirula.data.report import counted, report
-from spirula.data.sequences.example import Example, clean_label, without_padding
+from spirula.data.sequences.example import Alike, Example, clean_label, without_padding
 from spirula.data.sequences.rows import read_rows
 from spirula.data.sequences.ts import read_ts
 from spirula.data.tables import SUFFIXES as TABLES
@@ -41,32 +42,46 @@ def read_examples(
             one with more channels than steps is refused, unless `channels` settles it.
         channels: How many channels the caller expects.
     """
-    suffix, note = "" if path.is_dir() else path.suffix.lower(), ""
+    groups = _read_groups(path, labelled, held, channels_first, channels)
+    return itertools.chain.from_iterable(_checked(path, groups, labelled))
 
-    def examples() -> Iterator[Example]:
+
+def _read_groups(
+    path: Path, labelled: bool, held: bool, channels_first: bool | None, channels: int | None
+) -> Generator[Alike, None, str]:
+    """Return a note on how they were read."""
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix == ".ts" or suffix in TABLES:
+        if held and path.is_file():
+            check_memory(path, path.stat().st_size, _SPLIT_IT)
+        return (yield from read_ts(path) if suffix == ".ts" else read_rows(path))
+    if suffix == ".npz":
+        examples = _read_npz(path, labelled, held, channels_first, channels)
+    elif suffix in ("", ".zip", *_AUDIO):
+        examples = _read_recordings(path, labelled)
+    else:
+        raise SpirulaError(
+            f"{path} is not a .ts or .npz file, a table, or a folder or zip of audio."
+        )
+    yield from ([example] for example in examples)
+    return ""
+
+
+def _checked(path: Path, groups: Generator[Alike, None, str], labelled: bool) -> Iterator[Alike]:
+    count, shapes, note = 0, set(), ""
+
+    def noting() -> Iterator[Alike]:
         nonlocal note
-        if suffix == ".npz":
-            yield from _read_npz(path, labelled, held, channels_first, channels)
-        elif suffix == ".ts" or suffix in TABLES:
-            if held and path.is_file():
-                check_memory(path, path.stat().st_size, _SPLIT_IT)
-            note = yield from read_ts(path) if suffix == ".ts" else read_rows(path)
-        elif suffix in ("", ".zip", *_AUDIO):
-            yield from _read_recordings(path, labelled)
-        else:
-            raise SpirulaError(
-                f"{path} is not a .ts or .npz file, a table, or a folder or zip of audio."
-            )
+        note = yield from groups
 
-    count, shapes = 0, set()
-    for example in examples():
-        if labelled and example.label is None:
+    for group in noting():
+        if labelled and group[0].label is None:
             raise SpirulaError(
-                f"{example.where} has no label. In a header, name its column 'label'."
+                f"{group[0].where} has no label. In a header, name its column 'label'."
             )
-        count += 1
-        shapes.add(example.parts[0].shape)
-        yield example
+        count += len(group)
+        shapes.add(group[0].parts[0].shape)
+        yield group
     if not count:
         raise SpirulaError(f"{path} is empty: it holds no sequences.")
     (shortest, width), (longest, _) = min(shapes), max(shapes)
@@ -109,7 +124,7 @@ def _read_npz(
             values = without_padding(values[:, None] if values.ndim == 1 else values, where)
             is_missing = labels is None or labels[index] != labels[index]
             label = None if labels is None or is_missing else clean_label(labels[index]) or None
-            yield Example(str(index), where, (values,), label)
+            yield Example(index, where, (values,), label)
 
 
 def _is_channels_first(path: Path, shape: tuple[int, ...], channels: int | None) -> bool:

@@ -11,11 +11,20 @@ from spirula.errors import SpirulaError
 
 
 class Example(NamedTuple):
-    name: str  # in a table of predictions
-    where: str  # in a message
+    name: str | int  # in a table of predictions
+    place: str  # in a message, with # for its `line` if it has one
     parts: tuple[NDArray[Any], ...]  # (time, channels) or ids (time,); two of them for a pair
     label: str | None
     sample_rate: int | None = None
+    line: int | None = None
+
+    @property
+    def where(self) -> str:
+        """Spelt out only when asked for, as that takes as long as parsing a short sequence."""
+        return self.place if self.line is None else self.place.replace("#", str(self.line), 1)
+
+
+Alike = list[Example]  # some of one shape, which all have a label or all lack one
 
 
 def without_padding(values: NDArray[Any], where: str) -> NDArray[Any]:

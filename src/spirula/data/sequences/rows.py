@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from spirula.data.report import listed
-from spirula.data.sequences.example import Example, clean_label, without_padding
+from spirula.data.sequences.example import Alike, Example, clean_label, without_padding
 from spirula.data.tables import Columns, Stretch, Table, names, open_table
 from spirula.data.tables.cells import Kind, kind_of
 from spirula.errors import SpirulaError
 
 
-def read_rows(path: Path) -> Generator[Example, None, str]:
+def read_rows(path: Path) -> Generator[Alike, None, str]:
     """Yield its sequences, of which the short ones end in gaps. Return a note on its layout."""
     with open_table(path, labelled=True) as table:
         label, samples = _find_roles(path, table.columns)
@@ -28,22 +28,32 @@ def read_rows(path: Path) -> Generator[Example, None, str]:
         return table.describe() + (f", without {listed(others)}" if is_noted else "")
 
 
-def _examples(table: Table, stretch: Stretch, count: int) -> Generator[Example, None, int]:
+def _examples(table: Table, stretch: Stretch, count: int) -> Generator[Alike, None, int]:
     """The sequences in a stretch that follows `count` others. Returns the count with these."""
-    start, end = f"{table.line_name.title()} ", f" of {table.path}"
-    wheres = [f"{start}{line}{end}" for line in stretch.lines.tolist()]
-    texts = list(stretch.texts[0]) if stretch.texts else [""] * len(wheres)
-    labels = map({text: clean_label(text) or None for text in set(texts)}.get, texts)
-    values, is_whole = stretch.numbers[..., None], np.isfinite(stretch.numbers).all(1)
-    if is_whole.all() and not stretch.faults:
-        yield from map(Example, map(str, itertools.count(count)), wheres, zip(values), labels)
-        return count + len(values)
+    place, values = f"{table.line_name.title()} # of {table.path}", stretch.numbers[..., None]
+    texts = stretch.texts[0] if stretch.texts else [""] * len(values)
+    texts = texts if isinstance(texts, list) else texts.to_list()
+    labels = {text: clean_label(text) or None for text in set(texts)}
+    fields = zip(
+        itertools.count(count),
+        itertools.repeat(place),
+        zip(values),
+        map(labels.get, texts),
+        itertools.repeat(None),
+        stretch.lines.tolist(),
+    )
+    # `Example._make` does the same, but runs Python for each.
+    examples = list(map(tuple.__new__, itertools.repeat(Example), fields))
+    is_alike = len(set(map(bool, labels.values()))) == 1
+    if is_alike and not stretch.faults and np.isfinite(values).all():
+        yield examples
+        return count + len(examples)
     faults = {fault.row: fault for fault in reversed(stretch.faults)}
-    for row, (where, series, label) in enumerate(zip(wheres, values, labels, strict=True)):
+    for row, (example, series) in enumerate(zip(examples, values, strict=True)):
         if fault := faults.get(row):
-            raise SpirulaError(f"{where} has {fault.found}; {fault.advice}.")
-        if label or not np.isnan(series).all():
-            yield Example(str(count), where, (without_padding(series, where),), label)
+            raise SpirulaError(f"{example.where} has {fault.found}; {fault.advice}.")
+        if example.label or not np.isnan(series).all():
+            yield [example._replace(name=count, parts=(without_padding(series, example.where),))]
             count += 1
     return count
 

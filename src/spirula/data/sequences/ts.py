@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from spirula.data.records.clock import differences, is_even
 from spirula.data.report import counted
 from spirula.data.selection import Block
-from spirula.data.sequences.example import Example, clean_label, without_padding
+from spirula.data.sequences.example import Alike, Example, clean_label, without_padding
 from spirula.data.tables.cells import Kind, kind_of, plain_numbers, to_number
 from spirula.data.text_files import read_lines
 from spirula.errors import SpirulaError
@@ -19,7 +19,7 @@ from spirula.errors import SpirulaError
 _STAMPED = re.compile(r"\(([^()]*),([^(),]*)\)")
 
 
-def read_ts(path: Path) -> Generator[Example, None, str]:
+def read_ts(path: Path) -> Generator[Alike, None, str]:
     """Yield its sequences, with straight lines across their gaps. Return a note on those."""
     lines = ((number, line.strip()) for number, line in enumerate(read_lines(path), 1))
     tags = _read_tags(path, lines)
@@ -50,7 +50,7 @@ def read_ts(path: Path) -> Generator[Example, None, str]:
             )
         values = np.stack([_numbers(channel, where) for channel in cells], axis=1)
         bridged += _bridge(values)
-        yield Example(str(index), where, (without_padding(values, where),), label)
+        yield [Example(index, where, (without_padding(values, where),), label)]
     return f", bridging {counted(bridged, 'missing value')}" * bool(bridged)
 
 

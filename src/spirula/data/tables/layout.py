@@ -175,9 +175,11 @@ def _lay_out(lines: Sequence[str], separator: str, labelled: bool) -> Layout | N
     )
     # Where spaces separate the cells, a short row does not show which of them it lacks.
     fewest = len(cells) - (not cells[-1].strip()) if labelled else width * (separator == " ")
-    mark = find_mark(chain.from_iterable(numbers.values()), separator)
+    every_number = list(chain.from_iterable(numbers.values()))
+    mark = find_mark(every_number, separator)
     # Only a column with more than plain numbers can have a unit or thousands.
-    rest = {n: column for n, column in numbers.items() if not cell.plain_numbers(column, mark)}
+    rest = {} if cell.plain_numbers(every_number, mark) else numbers
+    rest = {n: column for n, column in rest.items() if not cell.plain_numbers(column, mark)}
     return Layout(
         separator,
         Columns(headings, kinds, [_find_unit(rest[n]) if n in rest else "" for n in range(width)]),

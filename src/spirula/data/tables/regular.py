@@ -33,7 +33,7 @@ def read_regular(
     surplus = range(layout.named_width, layout.width + 1)
     plain = (n for n in (lead, last) if kinds[n] is Kind.NUMBER and n not in texts)
     numeric = {*numbers, *plain, *surplus}
-    frame = _parse(text, layout, numeric, {*range(lead + 1), last, *texts} - numeric)
+    frame = _parse(text, layout, numeric, {*range(lead + 1), last, *texts} - numeric, has_quotes)
     if frame is None or any(frame[_name(place)].count() for place in surplus):
         return None
     if has_quotes and len(frame) != text.count("\n") + (text[-1] != "\n"):
@@ -51,10 +51,13 @@ def read_regular(
     values = _to_array(frame, numbers)
     if np.isinf(values).any():
         return None
-    return values, [frame[_name(place)].fill_null("") for place in texts]
+    words = (frame[_name(place)] for place in texts)
+    return values, [column.fill_null("") if column.has_nulls() else column for column in words]
 
 
-def _parse(text: str, layout: Layout, numeric: set[int], textual: set[int]) -> pl.DataFrame | None:
+def _parse(
+    text: str, layout: Layout, numeric: set[int], textual: set[int], has_quotes: bool
+) -> pl.DataFrame | None:
     """Polars reads plain numbers itself. Others are read as text, and tidied first."""
     (content, separator), has_commas = _encode(text, layout.separator), layout.mark == ","
     places, used = range(layout.width + 1), sorted(numeric | textual)
@@ -66,6 +69,7 @@ def _parse(text: str, layout: Layout, numeric: set[int], textual: set[int]) -> p
             separator=separator,
             schema={_name(n): pl.Float64 if n in as_numbers else pl.String for n in places},
             columns=list(map(_name, used)) if len(used) < len(places) else None,
+            quote_char='"' if has_quotes else None,
             decimal_comma=has_commas,
             missing_columns="insert",
             truncate_ragged_lines=True,
@@ -98,7 +102,7 @@ def _read_wide(
     if not parts:
         return None
     runs, outer = parts
-    leads = {cells[0].decode() for cells in outer} if start else set()
+    leads = map(bytes.decode, {cells[0] for cells in outer} if start else ())
     if any(not lead.strip() or re.match(_NOT_DATA, lead) for lead in leads):
         return None
     # No cell may be infinite, so infinity marks the end of each row. Counting cells takes longer.
@@ -173,13 +177,9 @@ def _is_filled(column: pl.Series) -> bool:
 
 
 def _to_array(frame: pl.DataFrame, places: Sequence[int]) -> Block:
-    distinct = {place: index for index, place in enumerate(dict.fromkeys(places))}
-    if list(distinct) == sorted(distinct):  # which is the faster for many columns
-        chosen = frame.drop(set(frame.columns) - set(map(_name, distinct)))
-    else:
-        chosen = frame.select(map(_name, distinct))
-    values = chosen.to_numpy(writable=True)
-    return values if len(distinct) == len(places) else values[:, [distinct[n] for n in places]]
+    columns = (frame.get_column(_name(place)) for place in places)
+    chosen = pl.DataFrame([column.alias(str(n)) for n, column in enumerate(columns)])
+    return chosen.to_numpy(writable=True)
 
 
 def _name(place: int) -> str:

@@ -33,7 +33,7 @@ LONG_TABLE = 2**19  # and from which it repays its import
 _PIECES = 16  # that an irregular stretch is cut into, so that most of it is still read fast
 _SUMMARY = re.compile(cell.SUMMARY)
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)?")
-_AHEAD = 4  # pieces that are parsed while the caller works on one
+_AHEAD = 3  # pieces that are parsed while the caller works on one
 
 Parsed = tuple[bool, Block, list[Any]]  # whether with decimal commas, the numbers, and the texts
 Piece = tuple[str, Parsed | None]

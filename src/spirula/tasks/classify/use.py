@@ -68,7 +68,7 @@ def run_classifier(
         raise SpirulaError("A classifier runs from a file to a file, or from a pipe to a pipe.")
     examples = _read(model, Path(data), False, axis_order(channels_first, channels_last))
     answers = (
-        ([example.name for example in group], logits.softmax(1).numpy())
+        ([str(example.name) for example in group], logits.softmax(1).numpy())
         for group, logits in predict(model, examples)
     )
     return write_predictions(
