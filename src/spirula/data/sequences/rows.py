@@ -1,9 +1,10 @@
 """Tables with one sequence in each row, as in the UCR archive."""
 
+import gc
 import itertools
 import re
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -42,8 +43,7 @@ def _examples(table: Table, stretch: Stretch, count: int) -> Generator[Alike, No
         itertools.repeat(None),
         stretch.lines.tolist(),
     )
-    # `Example._make` does the same, but runs Python for each.
-    examples = list(map(tuple.__new__, itertools.repeat(Example), fields))
+    examples = _make_examples(fields)
     is_alike = len(set(map(bool, labels.values()))) == 1
     if is_alike and not stretch.faults and np.isfinite(values).all():
         yield examples
@@ -56,6 +56,20 @@ def _examples(table: Table, stretch: Stretch, count: int) -> Generator[Alike, No
             yield [example._replace(name=count, parts=(without_padding(series, example.where),))]
             count += 1
     return count
+
+
+def _make_examples(fields: Iterable[tuple[object, ...]]) -> list[Example]:
+    """`Example._make` runs Python for each, and so many new objects would set off the collector.
+
+    They form no cycles, and one search through torch's objects takes longer than a large table.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return list(map(tuple.__new__, itertools.repeat(Example), fields))
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _find_roles(path: Path, columns: Columns) -> tuple[int | None, list[int]]:
