@@ -161,3 +161,20 @@ def test_long_memory_may_start_after_a_move(target):
     if target != "meta":
         assert_near(layer.kernel(64).float(), plain.kernel(64), 1e-4)
     assert all(weight.is_meta == (target == "meta") for weight in layer.parameters())
+
+
+@pytest.mark.parametrize("steps", [1, 9])
+def test_a_users_code_that_mixes_time_is_refused_in_chunks(steps):
+    from modules import Of
+
+    x, count = torch.randn(1, steps, 4), []
+    fine = Sequential(RTF(4, 2, 8), Of(lambda m, x: m.drop(x).sin(), drop=torch.nn.Dropout()))
+    fine.chunk(x, fine.init_state(1))
+    assert fine[1].drop.training
+    fine[1].register_forward_hook(lambda *_: count.append(1))
+    fine.chunk(x, fine.init_state(1))
+    assert count == [1]  # it is tried only once
+    mixing = Sequential(RTF(4, 2, 8), Of(lambda m, x: x.cumsum(1)))
+    for call in (lambda: mixing.chunk(x, mixing.init_state(1)), lambda: mixing(x, [1])):
+        with pytest.raises(SpirulaError, match="Of in module 1 does not act on each step alone"):
+            call()

@@ -153,3 +153,13 @@ def test_absurd_sizes_are_refused_even_under_the_right_hash(kind, arguments, tmp
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(SpirulaError, match="cannot be loaded"):
         load(tmp_path)
+
+
+def test_tied_weights_stay_tied(tmp_path):
+    rtf, first, last = RTF(3, 2, 8), torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    last.weight = first.weight
+    save(model := Sequential(first, rtf, rtf, last), tmp_path)
+    loaded, x = load(tmp_path), torch.randn(1, 9, 3)
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
+    assert loaded[0].weight is loaded[3].weight
+    assert torch.equal(loaded(x), model(x))

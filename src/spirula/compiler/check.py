@@ -12,7 +12,7 @@ from spirula import ops
 from spirula.compiler.graph import Attention, Convolution, Delay, Filter, id_limits
 from spirula.compiler.tracing import Trace, TraceError
 from spirula.compiler.tracing.examples import device_of, run_forward
-from spirula.models.wrappers import stand_in
+from spirula.layers.wrappers import stand_in
 
 Advance = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

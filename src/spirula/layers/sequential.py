@@ -1,13 +1,18 @@
 """A stack of Spirula's layers and of ordinary modules."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Self
+from weakref import WeakSet
 
+import torch
 from torch import Tensor, nn
 
+from spirula import ops
 from spirula.errors import SpirulaError
 from spirula.layers.base import Layer
 from spirula.layers.composite import Composite, Through
+from spirula.layers.wrappers import stand_in
 
 # The files of torch.nn.modules whose members all mix steps, or would read time as channels.
 _MIXING_FAMILIES = frozenset(
@@ -15,6 +20,7 @@ _MIXING_FAMILIES = frozenset(
     | {"pixelshuffle", "pooling", "rnn", "transformer", "upsampling"}
 )
 _MIXING_TYPES = (nn.MultiheadAttention, nn.GroupNorm, nn.LocalResponseNorm, nn.Softmax2d)
+_tried: WeakSet[nn.Module] = WeakSet()  # users' modules that were seen to act on each step alone
 
 
 class Sequential(Composite, nn.Sequential):
@@ -61,6 +67,35 @@ class Sequential(Composite, nn.Sequential):
             x = through(module, x) if isinstance(module, Layer) else module(x)
         return x
 
+    def _run(
+        self, x: Tensor, lengths: Tensor | None, apply: Callable[[Layer, Tensor, int], Tensor]
+    ) -> Tensor:
+        is_watched = torch.compiler.is_compiling() or not ops.has_values(x)
+        if not is_watched and x.numel() and any(map(_is_untried, self)):
+            self._try_modules(x)
+        return super()._run(x, lengths, apply)
+
+    @torch.no_grad()
+    def _try_modules(self, like: Tensor) -> None:
+        """Code of the user's own must give the same on a few steps as on each of them alone."""
+        x = like.flatten(0, 1)[torch.arange(4) % like.shape[:2].numel()][None]
+        if x.is_floating_point():
+            noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+            x = x.nan_to_num(0, 0, 0) * (1 + noise / 8) + noise / 64
+        for (name, module), twin in zip(self._modules.items(), stand_in(self), strict=True):
+            y = twin(x)
+            if module is not None and _is_untried(module):
+                alone = torch.cat([twin(step) for step in x.split(1, dim=1)], dim=1)  # type: ignore[no-untyped-call]
+                slack = torch.finfo(y.dtype).eps ** 0.5 if y.is_floating_point() else 0
+                allowed = slack * y.double().norm()
+                if alone.shape != y.shape or (alone.double() - y.double()).norm() > allowed:
+                    raise SpirulaError(
+                        f"The {type(module).__name__} in module {name} does not act on each step "
+                        "alone, so Sequential cannot run it in chunks or honour lengths and reset."
+                    )
+                _tried.add(module)
+            x = y
+
     def _mixes_time(self, module: nn.Module) -> bool:
         """Here each module is known to get (batch, time, channels), so more can be told."""
         if isinstance(module, Layer):
@@ -75,6 +110,12 @@ class Sequential(Composite, nn.Sequential):
             kind.__module__.removeprefix("torch.nn.modules.") in _MIXING_FAMILIES
             for kind in type(module).__mro__
         )
+
+
+def _is_untried(module: nn.Module) -> bool:
+    if isinstance(module, Layer) or module in _tried:
+        return False
+    return not all(type(part).__module__.startswith("torch.nn.") for part in module.modules())
 
 
 def _width_after(module: nn.Module, width: int | None) -> int | None:

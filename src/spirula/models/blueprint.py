@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from spirula.errors import SpirulaError
+from spirula.layers.wrappers import stand_in
 from spirula.models.spaces import Spaces
-from spirula.models.wrappers import stand_in
 
 Blueprint = dict[str, Any]
 
@@ -73,7 +73,7 @@ def outline(module: nn.Module) -> dict[str, Blueprint]:
     return {
         name: {"class": type(part).__name__}
         | {key: _plain(getattr(part, key)) for key in _SETTINGS if _has_setting(part, key)}
-        for name, part in module.named_modules()
+        for name, part in module.named_modules(remove_duplicate=False)
     }
 
 

@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from spirula.errors import SpirulaError, check_count
 from spirula.files import atomic_path, claim_folder
+from spirula.layers.wrappers import stand_in
 from spirula.models.blueprint import build, describe, describe_external, outline
-from spirula.models.wrappers import stand_in
 
 Location = str | os.PathLike[str]
 Model = TypeVar("Model", bound=nn.Module)
@@ -72,12 +72,20 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
 def _blueprint_of(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """A model that would not be built again as it is, such as one with a new part, is external."""
     with contextlib.suppress(*_MISFITS):
-        blueprint = describe(model)
+        blueprint = describe(model) | _ties(model)
         if outline(_assemble(blueprint, tensors, getattr(model, "embedding", None))) == outline(
             model
         ):
             return blueprint
     return describe_external(model)
+
+
+def _ties(model: nn.Module) -> dict[str, dict[str, str]]:
+    """For each later name of a shared weight, its first."""
+    firsts: dict[int, str] = {}
+    named = model.named_parameters(remove_duplicate=False)
+    ties = {name: first for name, x in named if (first := firsts.setdefault(id(x), name)) != name}
+    return {"tied": ties} if ties else {}
 
 
 def load(folder: Location, *, external: nn.Module | None = None) -> nn.Module:
@@ -125,6 +133,9 @@ def _assemble(
     with torch.device("meta"), Unfilled():  # nothing is allocated for sizes that the weights lack
         model = build(blueprint, external)
     model.load_state_dict(tensors, assign=True)
+    for name, first in blueprint.get("tied", {}).items():
+        owner, _, key = name.rpartition(".")
+        model.get_submodule(owner).register_parameter(key, model.get_parameter(first))
     return model
 
 

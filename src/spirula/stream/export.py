@@ -21,9 +21,9 @@ from spirula.compiler.tracing import Trace, TraceError, trace
 from spirula.errors import SpirulaError, check_count, check_number, require
 from spirula.files import atomic_path, claim_folder
 from spirula.layers import AttentionBlock
+from spirula.layers.wrappers import unwrap
 from spirula.models import Classifier, Policy, SignalModel
 from spirula.models.folder import Location, open_as
-from spirula.models.wrappers import unwrap
 from spirula.stream.facts import facts_of, graph_notes
 from spirula.stream.stream import sequence_model
 

@@ -21,9 +21,9 @@ from spirula.compiler.targets.staged import make_runner
 from spirula.compiler.tracing import Port, Trace, retrace, trace
 from spirula.compiler.tracing.examples import device_of
 from spirula.errors import SpirulaError, check_count
+from spirula.layers.wrappers import unwrap
 from spirula.models import FewShotModel, Policy
 from spirula.models.folder import Location
-from spirula.models.wrappers import unwrap
 from spirula.stream import states
 from spirula.stream.shortcut import Shortcut
 

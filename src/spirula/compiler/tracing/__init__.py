@@ -35,7 +35,7 @@ from spirula.compiler.tracing.tensor import (
     wrap,
 )
 from spirula.errors import SpirulaError
-from spirula.models.wrappers import stand_in
+from spirula.layers.wrappers import stand_in
 
 __all__ = ["Port", "Trace", "TraceError", "retrace", "trace"]
 

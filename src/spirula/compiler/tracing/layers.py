@@ -15,7 +15,7 @@ from spirula.compiler.tracing.signals import Signal, UnstreamableError, in_order
 from spirula.compiler.tracing.tensor import Traced, example_of, recording, spoil
 from spirula.layers import RTF, AttentionBlock, Composite, Layer, RunningMean
 from spirula.layers.fixed import FeedbackLoop, FixedFilter
-from spirula.models.wrappers import stand_in
+from spirula.layers.wrappers import stand_in
 
 Rule = Callable[[Any, Builder, Node], Node]
 
