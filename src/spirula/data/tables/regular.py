@@ -51,8 +51,8 @@ def read_regular(
     values = _to_array(frame, numbers)
     if np.isinf(values).any():
         return None
-    words = (frame[_name(place)] for place in texts)
-    return values, [column.fill_null("") if column.has_nulls() else column for column in words]
+    columns = (frame[_name(place)] for place in texts)
+    return values, [column.fill_null("") if column.has_nulls() else column for column in columns]
 
 
 def _parse(
