@@ -150,8 +150,11 @@ def _response_panels(
         ratio = np.fft.rfft(b, size)[1:] / np.fft.rfft(a, size)[1:]
         spectra[name] = np.fft.rfft(taps, size)[1:] * ratio
         impulses.append(scipy.signal.lfilter(b, a, np.pad(taps, (0, shown))[:shown]))
+    # Decades in which nothing happens yet would crowd out the rest.
+    has_moved = np.any([np.abs(x - x[0]) > 0.1 * np.abs(x[0]) for x in spectra.values()], axis=0)
+    first = int(has_moved.argmax()) // 3
     return [
-        *pictures.bode(frequencies, spectra, step),
+        *pictures.bode(frequencies[first:], {k: x[first:] for k, x in spectra.items()}, step),
         pictures.impulse_response(np.stack(impulses, axis=1), step=step),
     ]
 
