@@ -1,132 +1,166 @@
-"""Learn a simulated distortion pedal from a WAV pair of speech, beside an LSTM trained for as long.
+"""Learn a real guitar amplifier, with `fit signal` or with a rival network.
 
-The speech is the Free Spoken Digit Dataset (Jakobovski and contributors, CC BY-SA 4.0).
+The recording is of a Marshall JVM410H, by Miklanek, Wright, Välimäki and Schimmel (2023). A rival
+gets the rows, the loss and the schedule that `fit signal` uses, and keeps its best weights on the
+same validation rows. Times are the processor's, on one thread, so other work does not change them.
 """
 
+import copy
+import json
+import runpy
 import time
-import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import scipy.signal
 import soundfile
 import torch
 import tyro
 from torch import Tensor, nn
 
-from spirula.tasks import FitSignal, fit_signal, run_signal
+from spirula.tasks import FitSignal, fit_signal
+from spirula.tasks.signal.runs import Run, Runs
+from spirula.tasks.signal.windows import audio_loss, emphasised
 from spirula.training.optimizers import rise_and_fall
 from spirula.training.soap import SOAP
 
-RATE, SECONDS, TEST_SPEAKER = 8000, 120, "theo"
-
-
-def speech(archive: Path, is_test: bool) -> np.ndarray:
-    """Digits in random order and at random levels, by the test speaker or by all the others."""
-    random, clips = np.random.default_rng(0), []
-    with zipfile.ZipFile(archive) as files:
-        names = [
-            n for n in files.namelist() if n.endswith(".wav") and (TEST_SPEAKER in n) == is_test
-        ]
-        for name in random.permutation(sorted(names))[: 4 * SECONDS]:
-            clip = soundfile.read(files.open(name))[0]
-            clips.append(clip / np.abs(clip).max() * random.uniform(0.2, 0.9))
-    return np.concatenate(clips)[: SECONDS * RATE]
-
-
-def pedal(x: np.ndarray) -> np.ndarray:
-    """A bass cut, two unequal clipping stages with filters between, and a tone control."""
-
-    def passed(x: np.ndarray, kind: str, hertz: float, order: int = 1) -> np.ndarray:
-        return scipy.signal.lfilter(*scipy.signal.butter(order, hertz, kind, fs=RATE), x)
-
-    x = np.tanh(10 * passed(x, "highpass", 300) + 0.3) - np.tanh(0.3)
-    x = np.tanh(2 * passed(passed(x, "highpass", 40), "lowpass", 2500))
-    x = x + scipy.signal.lfilter(*scipy.signal.iirpeak(800, 3, RATE), x)
-    return 0.3 * passed(x, "lowpass", 2000, order=2)
+Rival = Literal["a2-full", "a2-lite", "lstm"]
+NAM_LEVEL = 10 ** (-18 / 20)  # the RMS to which NAM's trainer brings a target
+VALIDATIONS = 4
 
 
 class LSTM(nn.Module):
-    """The usual model of a pedal (Wright et al., 2019): one layer, and a path around it."""
+    """The usual model of an amplifier (Wright et al., 2019): one layer, and a path around it."""
 
-    def __init__(self, width: int) -> None:
+    lead, window, batch_size = 512, 512, 16
+
+    def __init__(self, width: int = 32) -> None:
         super().__init__()
         self.lstm, self.head = nn.LSTM(1, width, batch_first=True), nn.Linear(width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.head(self.lstm(x)[0])
+        """The outputs after the lead, which only sets the state."""
+        with torch.no_grad():
+            state = self.lstm(x[:, : self.lead])[1]
+        return x[:, self.lead :] + self.head(self.lstm(x[:, self.lead :], state)[0])
 
 
-def fit_lstm(x: Tensor, y: Tensor, minutes: float, width: int, rate: float, soap: bool) -> LSTM:
-    """With the windows, loss and schedule that `fit signal` uses."""
-    model, options = LSTM(width), FitSignal(Path(), out=Path())
-    optimizer = (
-        SOAP([{"params": model.parameters()}], rate)
-        if soap
-        else torch.optim.Adam(model.parameters())
-    )
-    start, settling = time.monotonic(), options.window * 3 // 8
-    while (done := (time.monotonic() - start) / (60 * minutes)) < 1:
-        for group in optimizer.param_groups:
-            group["lr"] = rate * rise_and_fall(done, power=2)
-        rows = torch.randint(len(x) - options.window, (options.batch_size, 1)) + torch.arange(
-            options.window
-        )
-        optimizer.zero_grad()
-        (model(x[rows]) - y[rows])[:, settling:].square().mean().sqrt().backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-    return model
+class WaveNet(nn.Module):
+    """One of Neural Amp Modeler's default networks, with its trainer's window."""
+
+    window, batch_size = 8192, 1
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.lead = network, network.receptive_field - 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x[..., 0], pad_start=False)[..., None] / NAM_LEVEL
+
+
+def read(folder: Path) -> list[Run]:
+    names = sorted(path.name for path in (folder / "dry").iterdir())
+    return [
+        tuple(soundfile.read(folder / side / name, always_2d=True)[0] for side in ("dry", "wet"))
+        for name in names
+    ]
+
+
+def fit_rival(model: nn.Module, runs: Runs, seconds: float, soap: bool, rate: float) -> dict:
+    """Train it in place, and return its steps and its best error-to-signal ratio in validation."""
+    x = [torch.tensor(np.pad(u, [(model.lead, 0), (0, 0)])).float() for u in runs.x]
+    y = [torch.tensor(runs.training_targets(place)).float() for place in range(len(x))]
+    weights, best, steps = list(model.parameters()), (np.inf, {}), 0
+    optimizer = SOAP([{"params": weights}], rate) if soap else torch.optim.Adam(weights, fused=True)
+
+    @torch.no_grad()
+    def validate() -> float:
+        predicted = [model(x[i][None, r.start : r.stop + model.lead])[0] for i, r in runs.held]
+        measured = np.concatenate([runs.y[i][rows] for i, rows in runs.held])
+        return error_to_signal(torch.cat(predicted).numpy(), measured)
+
+    spent = 0.0  # without the validations, though `fit signal` pays for its own
+    for stop in np.linspace(0, seconds, VALIDATIONS + 1)[1:]:
+        start = time.process_time() - spent
+        while (spent := time.process_time() - start) < stop:
+            for group in optimizer.param_groups:
+                group["lr"] = rate * rise_and_fall(spent / seconds)
+            places = torch.randint(len(x), (model.batch_size,)).tolist()
+            firsts = [(i, int(torch.randint(len(y[i]) - model.window, ()))) for i in places]
+            inputs = torch.stack([x[i][t : t + model.lead + model.window] for i, t in firsts])
+            targets = torch.stack([y[i][t : t + model.window] for i, t in firsts])
+            if targets.isnan().all():
+                continue
+            optimizer.zero_grad()
+            audio_loss((model(inputs) - targets).where(targets.isfinite(), 0)).backward()
+            nn.utils.clip_grad_norm_(weights, 1)
+            optimizer.step()
+            steps += 1
+        if (error := validate()) < best[0]:
+            best = error, copy.deepcopy(model.state_dict())
+    model.load_state_dict(best[1])
+    return {"steps": steps, "validation_esr": best[0]}
 
 
 def error_to_signal(predicted: np.ndarray, target: np.ndarray) -> float:
     return float(np.sum((predicted - target) ** 2) / np.sum(target**2))
 
 
+@torch.no_grad()
+def score(predict: Callable[[Tensor], Tensor], runs: list[Run]) -> dict[str, float]:
+    predicted = torch.cat([predict(torch.tensor(u[None]).float()) for u, _ in runs], dim=1)
+    measured = torch.tensor(np.concatenate([y for _, y in runs])[None])
+    return {
+        "esr": error_to_signal(predicted.numpy(), measured.numpy()),
+        "emphasised_esr": error_to_signal(*(emphasised(y).numpy() for y in (predicted, measured))),
+    }
+
+
 def main(
-    archive: Path,
+    data: Path,
     /,
     out: Path,
-    minutes: float = 2,
-    only: Literal["rtf", "lstm"] | None = None,
-    width: int = 40,
-    rate: float = 0.01,
+    seed: int = 0,
+    blocks: int | None = None,
+    state_size: int | None = None,
+    rival: Rival | None = None,
+    seconds: float = 60,
     soap: bool = True,
+    rate: float = 0.004,
+    nam: Path | None = None,
+    test: bool = True,
 ) -> None:
     """Args:
-    archive: a zip of the data set's WAV files.
-    out: a new folder for the audio and the model.
-    width: the LSTM's. So are the learning rate and the choice of SOAP over Adam.
+    data: a folder with train/ and test/, each of which has dry/ and wet/ clips.
+    out: a new folder for the model.
+    blocks: as in `fit signal`. So is the state size.
+    rival: train this instead, for so many seconds, with SOAP or Adam at this learning rate.
+    nam: a Python file whose a2(full) builds Neural Amp Modeler's networks.
+    test: score the test clips. Leave it off while choosing settings.
     """
-    out.mkdir(parents=True)
-    dry = {name: speech(archive, name == "test") for name in ("train", "test")}
-    wet = {name: pedal(x) for name, x in dry.items()}
-    for name in dry:
-        soundfile.write(out / f"{name}-dry.wav", dry[name], RATE, "FLOAT")
-        soundfile.write(out / f"{name}-wet.wav", wet[name], RATE, "FLOAT")
-    split, predictions = len(dry["train"]) * 9 // 10, {}
-    if only != "lstm":
-        target = (str(out / "train-wet.wav"),)
-        model = fit_signal(
-            FitSignal(out / "train-dry.wav", target=target, out=out / "model", minutes=minutes)
-        )
-        for name in dry:
-            run_signal(model, out / f"{name}-dry.wav", out / f"{name}-predicted.wav")
-        predictions["Spirula"] = {n: soundfile.read(out / f"{n}-predicted.wav")[0] for n in dry}
-    if only != "rtf":
-        torch.manual_seed(0)
-        inputs = {n: torch.tensor(x / dry["train"].std()).float()[:, None] for n, x in dry.items()}
-        targets = torch.tensor(wet["train"] / wet["train"].std()).float()[:, None]
-        lstm = fit_lstm(inputs["train"][:split], targets[:split], minutes, width, rate, soap)
-        with torch.no_grad():
-            predictions["LSTM"] = {
-                n: lstm(x[None]).flatten().numpy() * wet["train"].std() for n, x in inputs.items()
-            }
-    for name, y in predictions.items():
-        validation = error_to_signal(y["train"][split:], wet["train"][split:])
-        test = error_to_signal(y["test"], wet["test"])
-        print(f"{name}: {validation:.2e} in validation, {test:.2e} on another speaker")
+    torch.set_num_threads(1)
+    train, start = data / "train", time.process_time()
+    if rival is None:
+        sizes = {"blocks": blocks, "state_size": state_size}
+        options = FitSignal(train / "dry", target=train / "wet", out=out, seed=seed, **sizes)
+        predict = model = fit_signal(options)
+        weights, figures = model.networks.parameters(), {"seconds": time.process_time() - start}
+    else:
+        out.mkdir(parents=True)
+        torch.manual_seed(seed)
+        is_full, runs = rival == "a2-full", Runs(read(train), 0.1, is_audio=True)
+        model = LSTM() if rival == "lstm" else WaveNet(runpy.run_path(nam)["a2"](is_full))
+        figures = {"seconds": seconds, **fit_rival(model, runs, seconds, soap, rate)}
+        torch.save(model.state_dict(), out / "weights.pt")
+        weights = model.parameters()
+
+        def predict(x: Tensor) -> Tensor:
+            scaled = nn.functional.pad(x / runs.input_spread.item(), (0, 0, model.lead, 0))
+            return model(scaled) * runs.target_spread.item()
+
+    figures["parameters"] = sum(weight.numel() for weight in weights)
+    print(json.dumps(figures | (score(predict, read(data / "test")) if test else {})))
 
 
 if __name__ == "__main__":
