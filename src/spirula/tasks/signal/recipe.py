@@ -39,7 +39,6 @@ class Recipe:
     ceiling: float = 6.0
     activation: Activation = "tanh"
     has_plant: bool = False
-    emphasis: float = 0.0
 
 
 def fit_plants(runs: Runs, dead_time: int | None, **description: Any) -> list[SignalModel]:

@@ -30,6 +30,7 @@ class Runs:
         self.fingerprint = 0
         for part in (part for run in runs for part in run):
             self.fingerprint = zlib.crc32(np.ascontiguousarray(part).data, self.fingerprint)
+        runs = [(u, _without_padding(y)) for u, y in runs] if is_audio else runs
         runs = [(u, y) for u, y in runs if np.isfinite(y).any()]
         rows = min(sum(np.isfinite(y).sum(0) for _, y in runs), default=0) if runs else 0
         if rows < FEWEST_ROWS:
@@ -97,6 +98,12 @@ class Runs:
             stop = min(len(self.x[place]), max(length, min(rows.stop, rows.start + length // 4)))
             chosen.append((place, slice(max(0, stop - length), stop)))
         return chosen
+
+
+def _without_padding(audio: Array) -> Array:
+    """Exact zeros before a recording's first sound are an editor's, and not the system's."""
+    first = int(audio.any(1).argmax())
+    return np.concatenate([np.full_like(audio[:first], np.nan), audio[first:]]) if first else audio
 
 
 def _moments(values: Array, is_audio: bool) -> tuple[Array, Array]:

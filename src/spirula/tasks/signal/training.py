@@ -15,7 +15,8 @@ from spirula.tasks.signal import released
 from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.recipe import Recipe, build, fit_plants, propose
 from spirula.tasks.signal.runs import Run, Runs
-from spirula.tasks.signal.windows import Tape, Validation
+from spirula.tasks.signal.validation import Validation
+from spirula.tasks.signal.windows import Tape
 from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
 from spirula.training.devices import choose_device

@@ -12,7 +12,7 @@ from torch import Tensor
 from spirula.models import SignalModel
 from spirula.ops import Array
 
-_LONGEST_PAST = 2048
+_LONGEST_PAST, _PAST_ROWS = 2048, 1 << 17  # of one run, and of all that are searched together
 
 
 class Start(NamedTuple):
@@ -43,7 +43,8 @@ def infer_starts(model: SignalModel, u: Array, y: Array) -> Start:
     known, spread = targets.isfinite(), model.target_scaling.spread
     counts = known.sum(1, keepdim=True)
     summed = torch.tensor([place in model.integrators for place in range(model.out_channels)])
-    length = min(model.trunc_len, _LONGEST_PAST) + max(model.dead_time, default=0)
+    length = min(model.trunc_len, _LONGEST_PAST, max(16, _PAST_ROWS // len(x)))
+    length += max(model.dead_time, default=0)
     shape = len(x), 1 + length, x.shape[2]
 
     def past(noise: Tensor) -> Tensor:
