@@ -114,8 +114,8 @@ class SignalModel(Composite):
 
     @property
     def is_linear(self) -> bool:
-        """Whether it is only a transfer function, with no network and no feedback."""
-        return self.plant is not None and not self.plant.has_loop and not self.members
+        """Whether it is only a transfer function, with no network and no curve."""
+        return self.plant is not None and self.plant.is_linear and not self.members
 
     @property
     def target_mean(self) -> Tensor:

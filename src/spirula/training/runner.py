@@ -223,7 +223,8 @@ def _randomness(seed: int, first: int) -> Iterator[tuple[np.random.Generator, in
 def _recipe(task: Task, options: Training) -> dict[str, Any]:
     free = ("data", "out", "device", "resume", "quiet", "track")
     settings = {name: value for name, value in vars(options).items() if name not in free}
-    return _as_json({**settings, "data's checksum": task.fingerprint})
+    choices = getattr(task, "choices", {})  # what a task made of the data, to be read on resuming
+    return _as_json({**settings, "data's checksum": task.fingerprint, **choices})
 
 
 def _as_json(settings: dict[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def _line_up(record: Record, options: FitSignal) -> tuple[Record, int | None]:
             )
         dead_time = 0 if is_audio else max(0, options.delay)
         offsets = [options.delay - dead_time] * len(runs)
-    elif released.recipe_to_resume(options):
+    elif released.is_resumed(options):
         offsets = [0] * len(runs)
     elif is_audio:
         offsets = alignment.audio_offsets(runs)

@@ -16,10 +16,12 @@ from spirula.tasks.signal.equation import Equation, Piece
 from spirula.tasks.signal.runs import Runs
 
 ORDERS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
+WORTHWHILE = 0.75  # a curve must bring the validation error down to this share
 MARGIN = 0.98  # a larger model must bring the validation error down to this share
 
 _LENGTHS = 1 << 11, 1 << 13, 1 << 16  # of the pieces; the first that outlasts the memory is used
 _MOST_WEIGHTS = 256  # of one output's equation
+_CLEAR_PEAK = 4.5  # standard deviations of a correlation
 _FEWEST_SAMPLES = 40
 _SHORTEST_DEAD_TIME = 8  # a filter holds a shorter one in its own taps
 
@@ -57,18 +59,35 @@ def linear_baseline(model: SignalModel) -> SignalModel | None:
 
 def fit_linear(runs: Runs, dead_time: int | None = None) -> Linear:
     """Transfer functions to each output, whose orders and delays do best on the validation rows."""
-    return fit_delays(runs, dead_time)[-1]
+    return min(fit_delays(runs, dead_time), key=lambda found: found.error)
 
 
 def fit_delays(runs: Runs, dead_time: int | None) -> list[Linear]:
-    """The fit with this dead time, or with none. One with a dead time follows, if it is better."""
+    """The fit with this dead time, or with none. One with a dead time follows, if it does as well."""
     length = next(filter(partial(_outlasts_memory, runs), _LENGTHS[:-1]), _LENGTHS[-1])
+    found = _find_dead_time(runs, length) if dead_time is None else [dead_time] * runs.inputs
+    if any(found) and not runs.has_curves:
+        runs.hold_out_after(max(found))
     plain = _fit_outputs(runs, length, [dead_time or 0] * runs.inputs)
-    if dead_time is None and any(found := _find_dead_time(runs, length)):
+    if dead_time is None and any(found):
         delayed = _fit_outputs(runs, length, found)
-        if delayed.error < 0.95 * plain.error:
+        if delayed.error < 1.05 * plain.error:
             return [plain, delayed]
     return [plain]
+
+
+def needs_curves(runs: Runs, found: Linear) -> bool:
+    """Whether curves on the inputs clearly improve a fit of low order to some output."""
+    length = max(len(piece.y) for pieces in found.pieces for piece in pieces)
+    both = (own.pieces(length, found.dead_time) for own in (runs, runs.with_curves()))
+    for fits, *pieces in zip(found.fits, *both, strict=True):
+        low = simplest_good(fits[:4]).equation
+        straight, curved = (
+            fitting.cost(_fit_order(p, low.order, low.slope, False), p) for p in pieces
+        )
+        if curved < straight + math.log(WORTHWHILE):
+            return True
+    return False
 
 
 def simplest_good(fits: Sequence[Fit]) -> Fit:
@@ -76,12 +95,18 @@ def simplest_good(fits: Sequence[Fit]) -> Fit:
     return next(fit for fit in fits if MARGIN * fit.risk <= least)
 
 
+def independent_samples(misses: Array) -> float:
+    """How many a series is worth, by Bartlett's formula."""
+    misses = misses[np.isfinite(misses)]
+    if not misses.any():
+        return max(1, len(misses))
+    power = np.abs(np.fft.rfft(misses / np.abs(misses).max())) ** 2
+    return float(len(misses) * min(1, 2 * power.mean() ** 2 / np.square(power).mean()))
+
+
 def _samples(equation: Equation, pieces: Sequence[Piece]) -> float:
-    """How many independent samples the misses are worth, by Bartlett's formula."""
-    misses = np.nan_to_num(fitting.all_misses(equation, pieces, kind=-1), posinf=0, neginf=0)
-    power = np.abs(np.fft.rfft(misses / (np.abs(misses).max() + 1e-30))) ** 2 + 1e-30
-    worth = 2 * np.count_nonzero(misses) * power.mean() ** 2 / np.square(power).mean()
-    return max(_FEWEST_SAMPLES, float(worth))
+    misses = fitting.all_misses(equation, pieces, kind=-1)
+    return max(_FEWEST_SAMPLES, independent_samples(misses))
 
 
 def climb(fit_at: Callable[[int], Equation], pieces: Sequence[Piece], above: int = 0) -> list[Fit]:
@@ -108,7 +133,7 @@ def memory(equation: Equation, longest: int) -> int:
 
 def _outlasts_memory(runs: Runs, length: int) -> bool:
     return runs.is_audio or all(
-        memory(_fit_low_order(pieces, runs.is_audio), length) < length / 2
+        memory(_fit_low_order(pieces, runs), length) < length / 2
         for pieces in runs.pieces(length, [0] * runs.inputs)
     )
 
@@ -169,40 +194,47 @@ def _fit_order(
 def _find_dead_time(runs: Runs, length: int) -> list[int]:
     """For each input, the shortest delay with which a model of low order fits about as well as any.
 
-    The response's peak bounds it from above.
+    The response's peak bounds it from above. It is sought on the output that shows that peak best.
     """
-    peaks = [peak * (peak >= _SHORTEST_DEAD_TIME) for peak in _peaks(runs)]
-    chosen, spare = list(peaks), 8 if runs.is_audio else 1
-    for place, peak in enumerate(peaks):
+    peaks = list(_peaks(runs))
+    chosen = [peak for peak, _ in peaks]
+    skipped = max(chosen) + 2
+    for place, (peak, output) in enumerate(peaks):
         costs: dict[int, float] = {}
         low, high = 0, peak + 2
-        while peak and not set(grid := np.linspace(low, high, 5).round().astype(int)) <= set(costs):
-            for rows in set(grid.tolist()) - set(costs):
+        while peak and (
+            grid := {*np.linspace(low, high, 5).round().astype(int).tolist()} - {*costs}
+        ):
+            for rows in grid:
                 chosen[place] = rows
-                outputs = runs.pieces(length, chosen, max(peaks) + 2)
-                costs[rows] = sum(
-                    fitting.cost(_fit_low_order(p, runs.is_audio), p) for p in outputs
-                )
-            best = min(rows for rows, cost in costs.items() if cost < min(costs.values()) + 0.005)
+                pieces = runs.pieces(length, chosen, skipped)[output]
+                costs[rows] = fitting.cost(_fit_low_order(pieces, runs), pieces) if pieces else 0
+            best = min(rows for rows, cost in costs.items() if cost <= min(costs.values()) + 0.005)
             low = max((rows for rows in costs if rows < best), default=best)
             high = min((rows for rows in costs if rows > best), default=best)
             chosen[place] = best
+    spare = 8 if runs.is_audio else 1
     return [max(0, rows - spare) * (rows >= _SHORTEST_DEAD_TIME) for rows in chosen]
 
 
-def _fit_low_order(pieces: list[Piece], is_audio: bool) -> Equation:
+def _fit_low_order(pieces: list[Piece], runs: Runs) -> Equation:
     """Enough for a lag or a resonance from each input."""
-    equation = _fit_order(pieces, 1, 0.0, is_audio)
-    return _fit_order(pieces, min(4, 1 + len(equation.b)), 0.0, is_audio, [equation])
+    equation = _fit_order(pieces, 1, 0.0, runs.is_audio)
+    return _fit_order(pieces, min(4, 1 + runs.inputs), 0.0, runs.is_audio, [equation])
 
 
-def _peaks(runs: Runs) -> Iterator[int]:
-    """For each input, the lag at which its surprises best foretell those of the outputs."""
+def _peaks(runs: Runs) -> Iterator[tuple[int, int]]:
+    """For each input, the lag and the output whose surprises its own best foretell.
+
+    A lag that is short, or does not stand out from chance, counts as none.
+    """
     x, y = (np.apply_along_axis(_surprises, 0, part) for part in runs.joined())
-    lags = runs.longest // 4
+    lags = runs.longest // 2
     for column in x.T:
         products = scipy.signal.fftconvolve(y, column[::-1, None], axes=0)[len(y) - 1 :][:lags]
-        yield int(np.square(products).sum(1).argmax())
+        lag, output = map(int, np.unravel_index(np.abs(products).argmax(), products.shape))
+        is_clear = abs(products[lag, output]) > _CLEAR_PEAK * math.sqrt(len(y))
+        yield lag * (is_clear and lag >= _SHORTEST_DEAD_TIME), output
 
 
 def _surprises(values: Array) -> Array:

@@ -1,54 +1,58 @@
-"""Going on with a fit that version 0.2.0 began."""
+"""Going on from a checkpoint, which version 0.2.0 may have written."""
 
 import json
 import math
 from typing import Any
 
 import safetensors
-import torch
 
-from spirula.models import SignalModel
 from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.recipe import Recipe
+from spirula.tasks.signal.task import RECIPE, SignalTask
 from spirula.training import processes
 from spirula.training.checkpoint import CHECKPOINT, Progress, write_checkpoint
 
-_SIZES = "sizes in 0.2.0"  # marks the checkpoints that follow, as their options no longer tell
+# The defaults of 0.2.0, whose options now default to None.
 _DEFAULTS = {"validation": 0.1, "width": 16, "blocks": 6, "window": 512, "batch_size": 8}
 _DEFAULTS |= {"learning_rate": 0.015, "ceiling": 6.0}
 _MOST_STEPS = 16_000
 
 
-def recipe_to_resume(options: FitSignal) -> Recipe | None:
-    """The recipe of the run to be resumed, if 0.2.0 began it."""
+def recipe_in_checkpoint(options: FitSignal) -> Recipe | None:
+    """The recipe of the run to be resumed, if there is one."""
     progress, weights = _read(options)
-    if "networks.0.0.bias" not in weights and _SIZES not in progress.recipe:
+    if RECIPE in progress.recipe:
+        return Recipe(**progress.recipe[RECIPE])
+    if "networks.0.0.bias" not in weights:
         return None
-    sizes = progress.recipe.get(_SIZES, progress.recipe)
     return Recipe(
-        **{name: sizes[name] for name in _DEFAULTS if name != "validation"},
+        **{name: progress.recipe[name] for name in _DEFAULTS if name != "validation"},
         state_size=weights["networks.0.1.rtf.numerator"].shape[1],
         members=len(weights["shares"]),
-        memory=sizes["window"],
+        memory=progress.recipe["window"],
         steps=_MOST_STEPS,
         activation="glu",
+        is_from_0_2=True,
     )
 
 
-def convert_checkpoint(
-    options: FitSignal, model: SignalModel, optimizer: torch.optim.Optimizer
-) -> None:
-    """Rewrite it with its weights converted. The optimiser's averages do not apply to those."""
+def is_resumed(options: FitSignal) -> bool:
+    """Whether this fit goes on with one that 0.2.0 began."""
+    recipe = recipe_in_checkpoint(options)
+    return recipe is not None and recipe.is_from_0_2
+
+
+def convert_checkpoint(options: FitSignal, task: SignalTask) -> None:
+    """Rewrite 0.2.0's with converted weights, to which the optimiser's averages do not apply."""
     progress, weights = _read(options)
     processes.agree(None)
-    if _SIZES not in progress.recipe and processes.index() == 0:
-        model.load_state_dict(model.state_dict() | weights)
-        progress.recipe[_SIZES] = {name: progress.recipe[name] for name in _DEFAULTS}
+    if RECIPE not in progress.recipe and processes.index() == 0:
+        task.model.load_state_dict(task.model.state_dict() | weights)
         for name, default in _DEFAULTS.items():
             if getattr(options, name) is None and progress.recipe[name] == default:
                 progress.recipe[name] = None
-        progress.best = math.inf
-        write_checkpoint(options.out, model, optimizer, progress)
+        progress.recipe, progress.best = progress.recipe | task.choices, math.inf
+        write_checkpoint(options.out, task.model, task.optimizer(), progress)
     processes.agree(None)
 
 

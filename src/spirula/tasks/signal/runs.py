@@ -1,29 +1,38 @@
 """A record's runs, scaled, with stretches of them held out for validation."""
 
+import copy
 import math
 import zlib
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
+import torch
 
 from spirula.errors import SpirulaError
+from spirula.models.plant import CURVES, curved
 from spirula.ops import Array
 from spirula.tasks.signal.equation import Piece
 
 Run = tuple[Array, Array]  # inputs (time, inputs), and targets (time, targets) that may hold NaN
 
 FEWEST_ROWS = 128
+_FEWEST_FOR_A_START = 8  # rows; before them, a piece's state is not known
 _MOST_HELD = 1 << 17
 _PIECE_ROWS, _MOST_PIECES = 1 << 15, 32  # what an equation is fitted to, if its memory is short
+_FEW_PATHS = 32
 _PEAK_ROWS = 1 << 20
 
 
 class Runs:
-    """Attributes:
-    x, y: for each run, its inputs and targets with zero mean and unit spread. Audio keeps its zero.
-    origins: where each scaled target counts from in a piece. That is its true zero if it goes
-        there, as friction turns at zero speed.
-    held: the validation stretches, each as a run's place and a slice of its rows.
+    """Runs in the units that models are fitted in.
+
+    Attributes:
+        x, y: for each run, inputs and targets with zero mean and unit spread. Audio keeps zero.
+        origins: where each scaled target counts from in a piece. That is its true zero if it goes
+            there, as friction turns at zero speed.
+        has_curves: whether a piece's inputs are `curved`.
+        held: the validation stretches, each as a run's place and a slice of its rows.
     """
 
     def __init__(self, runs: Sequence[Run], share: float, is_audio: bool) -> None:
@@ -35,11 +44,8 @@ class Runs:
         rows = min(sum(np.isfinite(y).sum(0) for _, y in runs), default=0) if runs else 0
         if rows < FEWEST_ROWS:
             raise SpirulaError(f"The data gives {rows} rows, and a fit needs {FEWEST_ROWS}.")
-        self.is_audio, self.inputs, self.targets = (
-            is_audio,
-            runs[0][0].shape[1],
-            runs[0][1].shape[1],
-        )
+        self.is_audio, self.has_curves, self._share = is_audio, False, share
+        self.inputs, self.targets = (part.shape[1] for part in runs[0])
         self.rows, self.longest = sum(len(u) for u, _ in runs), max(len(u) for u, _ in runs)
         (self.input_mean, self.input_spread), (self.target_mean, self.target_spread) = (
             _moments(np.concatenate(side), is_audio) for side in zip(*runs, strict=True)
@@ -51,10 +57,21 @@ class Runs:
         zero, y = -self.target_mean / self.target_spread, np.concatenate(self.y)
         self.origins = zero * ((np.nanmin(y, axis=0) <= zero) & (zero <= np.nanmax(y, axis=0)))
 
-    def hold_out_end(self, share: float) -> None:
+    def hold_out_end(self) -> None:
         """Validate on the end of the last run instead."""
         rows = len(self.y[-1])
-        self.held = [(len(self.y) - 1, slice(rows - math.ceil(share * rows), rows))]
+        self.held = [(len(self.y) - 1, slice(rows - math.ceil(self._share * rows), rows))]
+
+    def hold_out_after(self, rows: int) -> None:
+        """Validate on none of each run's first rows, which a dead time leaves unexplained."""
+        later = [np.where(np.arange(len(y))[:, None] < rows, np.nan, y) for y in self.y]
+        if sum(np.isfinite(y).any(1).sum() for y in later) >= FEWEST_ROWS // 4:
+            self.held = _stretches(later, self._share)
+
+    def with_curves(self) -> Self:
+        runs = copy.copy(self)
+        runs.has_curves = True
+        return runs
 
     def training_targets(self, place: int) -> Array:
         """A run's scaled targets, with NaN in the place of those that are held out."""
@@ -77,8 +94,10 @@ class Runs:
         for place, rows in self._chosen(length + skipped):
             times = np.arange(max(skipped, rows.start), rows.stop)
             x = self.x[place][times[:, None] - dead_time, np.arange(self.inputs)]
+            x = curved(torch.from_numpy(x)).numpy() if self.has_curves else x
             y = self.training_targets(place)[times]
             held = np.where(np.isnan(y), self.y[place][times], np.nan)
+            held[np.isfinite(y).cumsum(0) < _FEWEST_FOR_A_START] = np.nan
             whole.append((x, y - self.origins, held - self.origins))
         return [
             [Piece(x, y[:, i], held[:, i]) for x, y, held in whole if np.isfinite(y[:, i]).any()]
@@ -87,12 +106,15 @@ class Runs:
 
     def _chosen(self, length: int) -> list[tuple[int, slice]]:
         """Whole runs if they are short enough, or else `length` rows about validation stretches."""
-        if self.rows <= max(_PIECE_ROWS, 4 * length) or self.longest <= length:
+        # An equation's fit costs the square of its inputs, for each output.
+        paths = (self.inputs * (CURVES if self.has_curves else 1)) ** 2 * self.targets
+        wanted = max(_PIECE_ROWS // 8, _PIECE_ROWS * _FEW_PATHS // max(_FEW_PATHS, paths))
+        if self.rows <= max(wanted, 4 * length) or self.longest <= length:
             held = {place for place, _ in self.held}
             places = sorted(range(len(self.x)), key=lambda i: (i not in held, -len(self.x[i])))
-            count = min(_MOST_PIECES, max(4, _PIECE_ROWS * len(self.x) // self.rows + 1))
+            count = min(_MOST_PIECES, max(4, wanted * len(self.x) // self.rows + 1))
             return [(place, slice(0, len(self.x[place]))) for place in places[:count]]
-        count, chosen = min(len(self.held), max(4, round(_PIECE_ROWS / length))), []
+        count, chosen = min(len(self.held), max(4, round(wanted / length))), []
         for index in np.linspace(0, len(self.held) - 1, count).round().astype(int):
             place, rows = self.held[index]
             stop = min(len(self.x[place]), max(length, min(rows.stop, rows.start + length // 4)))

@@ -1,31 +1,25 @@
 """Fitting a `SignalModel` to runs: a plant, trials of networks, and training."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from spirula.models import SignalModel
 from spirula.models.folder import open_as, save
 from spirula.ops import Array
-from spirula.tasks.signal import released
+from spirula.tasks.signal import released, trials
 from spirula.tasks.signal.options import FitSignal
-from spirula.tasks.signal.recipe import Recipe, build, fit_plants, propose
+from spirula.tasks.signal.plants import fit_plants
+from spirula.tasks.signal.recipe import Recipe, build, propose
 from spirula.tasks.signal.runs import Run, Runs
-from spirula.tasks.signal.validation import Validation
-from spirula.tasks.signal.windows import Tape
+from spirula.tasks.signal.task import SignalTask
+from spirula.tasks.signal.validation import Validation, is_clearly_smaller
 from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
-from spirula.training.devices import choose_device
-from spirula.training.optimizers import rise_and_fall
-from spirula.training.runner import Metric, Step, seeded, train
-from spirula.training.soap import SOAP
+from spirula.training.runner import seeded, train
 
 _VALIDATION = 0.1
-_TRIAL_SHARE, _FEWEST_TRIAL_STEPS, _MOST_TRIAL_STEPS = 1 / 16, 100, 4000
 
 
 class Fitted(NamedTuple):
@@ -55,17 +49,18 @@ def fit_runs(
         dead_time: the rows by which every input is delayed. By default it is found for each.
         description: what `SignalModel` keeps about the record, such as the names of its columns.
     """
-    share = options.validation or _VALIDATION
-    record = Runs(runs, share, is_audio=bool(description.get("sample_rate")))
-    if former := released.recipe_to_resume(options):
-        record.hold_out_end(share)
-    validations = {m: Validation(record, m) for m in fit_plants(record, dead_time, **description)}
-    ranked = sorted(validations, key=lambda model: validations[model].error(model))
-    plant, linear = ranked[0], next(model for model in ranked if model.is_linear)
-    plant.baseline = None if plant is linear else linear
-    validation = validations[plant]
+    record = Runs(runs, options.validation or _VALIDATION, bool(description.get("sample_rate")))
+    plants = sorted(fit_plants(record, dead_time, **description), key=_size)
+    recipe = released.recipe_in_checkpoint(options)
+    if recipe and recipe.is_from_0_2:
+        record.hold_out_end()
+    validations = {model: Validation(record, model) for model in plants}
+    misses = {model: own.misses(model) for model, own in validations.items()}
+    linear = _simplest_good([model for model in plants if model.is_linear], misses)
+    plant = _simplest_good([linear, *(model for model in plants if not model.is_linear)], misses)
+    plant.baseline, validation = None if plant is linear else linear, validations[plant]
 
-    def make_task(recipe: Recipe) -> _SignalTask:
+    def make_task(recipe: Recipe) -> SignalTask:
         layers = recipe.width * recipe.blocks
         check_step_size(
             recipe.members * layers * 2 * (recipe.width + recipe.state_size),
@@ -73,82 +68,41 @@ def fit_runs(
             options.device,
         )
         with seeded(options.seed):
-            model = build(recipe, None if former else plant, linear, **description)
-        return _SignalTask(model, recipe, record, validation)
+            model = build(recipe, plant, linear, **description)
+        return SignalTask(model, recipe, record, validation)
 
-    recipes = [former] if former else propose(record, plant, options)
-    steps = min(_MOST_TRIAL_STEPS, int(recipes[0].steps * _TRIAL_SHARE))
-    if len(recipes) > 1 and steps >= _FEWEST_TRIAL_STEPS:
-        trials = (make_task(dataclasses.replace(r, members=1, steps=steps)) for r in recipes)
-        errors = [_try(task, options) for task in trials]
-        recipes = [recipes[processes.agree(int(np.argmin(errors)))]]
-    task = make_task(recipes[0])
-    if former:
-        released.convert_checkpoint(options, task.model, task.optimizer())
+    tried: list[SignalModel] = []
+    if recipe is None:
+        recipes = propose(record, plant, options)
+        recipe, tried = trials.choose(recipes, make_task, record.rows, options)
+    task = make_task(recipe)
+    if recipe.is_from_0_2:
+        released.convert_checkpoint(options, task)
     train(task, options)
 
-    network = open_as(SignalModel, options.out)
-    validations[network] = validation
-    best = min((linear, plant, network), key=lambda model: validations[model].error(model))
-    processes.agree(None)  # every process has read the network before it is replaced
-    if best is not network and processes.index() == 0:
+    # The last weights come first: those that the runner kept may have won by chance.
+    networks = [task.model.cpu().eval(), kept := open_as(SignalModel, options.out), *tried]
+    misses |= {model: validation.misses(model) for model in networks}
+    best = _simplest_good([plant, network := _simplest_good(networks, misses)], misses)
+    processes.agree(None)  # every process has read the folder before its model is replaced
+    if best is not kept and processes.index() == 0:
         save(best, options.out, overwrite=True)
     models = {"model": best, "network": network, "linear": linear}
-    predictions = {name: validations[model].predict(model) for name, model in models.items()}
+    predictions = {
+        name: validation.measured + misses[model] * record.target_spread
+        for name, model in models.items()
+    }
     predictions["constant"] = np.broadcast_to(record.target_mean, validation.measured.shape)
-    return Fitted(best.cpu(), best.is_linear, validation.measured, predictions)
+    return Fitted(best, best.is_linear, validation.measured, predictions)
 
 
-def _try(task: "_SignalTask", options: FitSignal) -> float:
-    """The validation error after a short training, of which nothing is kept."""
-    task.model.to(choose_device(options.device)).train()
-    optimizer, random = task.optimizer(), np.random.default_rng(options.seed)
-    for number in range(task.default_steps):
-        done = number / task.default_steps
-        for group in optimizer.param_groups:
-            group["lr"] = task.recipe.learning_rate * task.schedule(done)
-        task.model.zero_grad()
-        loss = next(task.losses(Step(number, done, random)))
-        if number % 16 == 0 and not loss.isfinite():
-            return np.inf
-        loss.backward()
-        optimizer.step()
-    return float(np.nan_to_num(task.validation.error(task.model.eval()), nan=np.inf))
+def _size(model: SignalModel) -> int:
+    return sum(weight.numel() for weight in model.parameters())
 
 
-class _SignalTask:
-    metric = Metric("validation_relative_rmse", better="lower")
-
-    def __init__(
-        self, model: SignalModel, recipe: Recipe, runs: Runs, validation: Validation
-    ) -> None:
-        self.model, self.recipe, self.validation = model, recipe, validation
-        self.default_steps, self.fingerprint = recipe.steps, f"{runs.fingerprint:08x}"
-        self.validations = recipe.members * -(-32 // recipe.members)
-        self._data, self._member = (runs, validation.inputs), 0
-        self._tape: Tape | None = None  # made once the model is on its device, and resumed
-
-    def optimizer(self) -> torch.optim.Optimizer:
-        groups = [
-            {"params": [weight for weight in network.parameters() if weight.requires_grad]}
-            for network in self.model.networks
-        ]
-        return SOAP(groups, self.recipe.learning_rate)
-
-    def schedule(self, done: float) -> float:
-        return rise_and_fall(done * self.model.members % 1, power=2)
-
-    def losses(self, step: Step) -> Iterator[Tensor]:
-        """Members train in turn, and the model averages those that have begun."""
-        self._tape = self._tape or Tape(*self._data, self.model, self.recipe)
-        member = int(step.done * self.model.members)
-        if member != self._member:
-            self._tape.restart()
-        self._member = member
-        self.model.shares.zero_()[: member + 1] = 1 / (member + 1)
-        yield self._tape.loss(self.model.networks[member], step.random)
-
-    def validate(self) -> dict[str, float]:
-        if self._tape:  # a checkpoint follows, and it does not hold the walks
-            self._tape.restart()
-        return self.validation.figures(self.validation.predict(self.model))
+def _simplest_good(models: Sequence[SignalModel], misses: dict[SignalModel, Array]) -> SignalModel:
+    """The first model, unless a later one's error is lower by more than chance would make it."""
+    best, *others = models
+    for model in others:
+        best = model if is_clearly_smaller(misses[model], misses[best]) else best
+    return best

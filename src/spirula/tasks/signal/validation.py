@@ -1,10 +1,13 @@
 """Scoring a model in free run on the stretches that are held out."""
 
+import math
+
 import numpy as np
 import torch
 
 from spirula.models import SignalModel
 from spirula.ops import Array
+from spirula.tasks.signal.linear import independent_samples
 from spirula.tasks.signal.runs import Runs
 from spirula.tasks.signal.warmup import infer_starts
 
@@ -47,18 +50,31 @@ class Validation:
                 y[index, :, output] += before.mean() if len(before) else 0
         return self._held(y)
 
-    def figures(self, predicted: Array) -> dict[str, float]:
-        squares = np.ma.masked_where(np.isnan(self.measured), (predicted - self.measured) ** 2)
-        return {
-            "validation_relative_rmse": float(np.sqrt((squares / self._spread**2).mean())),
-            "validation_rmse": float(np.sqrt(squares.mean())),
-        }
+    def misses(self, model: SignalModel) -> Array:
+        """Like `measured`, in spreads of each target. An overflow makes them infinite."""
+        misses = (self.predict(model) - self.measured) / self._spread
+        return np.where(np.isnan(misses) & np.isfinite(self.measured), np.inf, misses)
 
-    def error(self, model: SignalModel) -> float:
-        return self.figures(self.predict(model))["validation_relative_rmse"]
+    def figures(self, model: SignalModel) -> dict[str, float]:
+        misses = self.misses(model)
+        return {
+            "validation_relative_rmse": rms(misses),
+            "validation_rmse": rms(misses * self._spread),
+        }
 
     def _held(self, values: Array) -> Array:
         return np.concatenate([own[-n:] for own, n in zip(values, self._lengths, strict=True)])
+
+
+def rms(misses: Array) -> float:
+    """Of those that are not NaN."""
+    return float(np.sqrt(np.nanmean(np.square(misses))))
+
+
+def is_clearly_smaller(misses: Array, others: Array) -> bool:
+    """Whether their RMS is lower by its standard error, which is large if they vary slowly."""
+    samples = sum(independent_samples(column) for column in others.T)
+    return rms(misses) < rms(others) * min(0.99, math.exp(-((2 * samples) ** -0.5)))
 
 
 def _with_pasts(runs: Runs, model: SignalModel) -> list[Array]:

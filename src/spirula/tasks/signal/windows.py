@@ -20,7 +20,7 @@ _EMPHASIS = 0.5  # between the plain error and one with the usual pre-emphasis, 
 
 
 def emphasised(audio: Tensor, share: float = 0.85) -> Tensor:
-    """(batch, time - 1, channels): audio less a share of its last sample, which lifts its treble."""
+    """(batch, time - 1, channels): audio less a share of its last sample, to lift its treble."""
     return audio[:, 1:].sub(audio[:, :-1], alpha=share)
 
 

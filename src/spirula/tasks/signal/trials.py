@@ -1,0 +1,89 @@
+"""Short trainings, which choose a recipe and tell how soon it overfits."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from spirula.models import SignalModel
+from spirula.tasks.signal.options import FitSignal
+from spirula.tasks.signal.recipe import Recipe
+from spirula.tasks.signal.task import SignalTask
+from spirula.tasks.signal.validation import rms
+from spirula.training import processes
+from spirula.training.devices import choose_device
+from spirula.training.runner import Step
+
+_SHARE = 1 / 3  # of the training's steps, that the trials may take besides
+_FEWEST_STEPS, _FIRST_EPOCHS, _GROWTH = 100, 20, 3
+_MOST_MEMBERS, _MOST_TRIAL_MEMBERS = 8, 3
+
+
+class _Trial(NamedTuple):
+    error: float
+    steps: int  # of each member
+    recipe: Recipe
+    model: SignalModel
+
+
+def choose(
+    recipes: Sequence[Recipe],
+    make_task: Callable[[Recipe], SignalTask],
+    rows: int,
+    options: FitSignal,
+) -> tuple[Recipe, list[SignalModel]]:
+    """The recipe to train in full on so many rows, and the model of any best trial.
+
+    Each round is longer, and keeps the better half. If a shorter round did best, a network overfits
+    after that. An average of several such networks goes on improving, so the steps go to members.
+    """
+    first = recipes[0]
+    spare = int(_SHARE * first.steps)
+    steps = max(_FEWEST_STEPS, _FIRST_EPOCHS * rows // (first.batch_size * first.window))
+    steps = min(steps, spare // len(recipes))
+    if len(recipes) == 1 or steps < _FEWEST_STEPS:
+        return first, []
+    members = int(np.clip(spare // (5 * steps * len(recipes)), 1, _MOST_TRIAL_MEMBERS))
+    trials: list[_Trial] = []
+    while (spare := spare - steps * members * len(recipes)) >= 0:
+        tasks = (
+            make_task(dataclasses.replace(r, members=members, steps=members * steps))
+            for r in recipes
+        )
+        found = [
+            _Trial(processes.agree(_try(task, options)), steps, recipe, task.model)
+            for recipe, task in zip(recipes, tasks, strict=True)
+        ]
+        trials += sorted(found, key=lambda trial: trial.error)
+        recipes = [trial.recipe for trial in trials[-len(found) :][: math.ceil(len(found) / 2)]]
+        if steps > _GROWTH * min(trials, key=lambda trial: trial.error).steps:
+            break
+        steps *= _GROWTH
+    best = min(trials, key=lambda trial: trial.error)
+    enough = best.steps * (1 if best.steps < trials[-1].steps else _GROWTH**2)
+    members = options.members or int(np.clip(first.steps // enough, 1, _MOST_MEMBERS))
+    is_enough = members * enough < first.steps / 2 and not (options.steps or options.minutes)
+    steps = members * enough if is_enough else first.steps
+    return dataclasses.replace(best.recipe, members=members, steps=steps), [best.model.cpu()]
+
+
+def _try(task: SignalTask, options: FitSignal) -> float:
+    """The validation error after a short training, which is infinite if that diverged."""
+    task.model.to(choose_device(options.device)).train()
+    optimizer, random = task.optimizer(), np.random.default_rng(options.seed)
+    rates = [group["lr"] for group in optimizer.param_groups]
+    shared = processes.sharing_gradients(task.model)
+    for number in range(task.default_steps):
+        done = number / task.default_steps
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * task.schedule(done)
+        for loss in shared(task.losses(Step(number, done, random))):
+            optimizer.zero_grad()
+            loss.backward()
+            try:
+                optimizer.step()
+            except RuntimeError:  # SOAP cannot decompose a gradient that is not finite
+                return math.inf
+    return rms(task.validation.misses(task.model.eval()))
