@@ -63,7 +63,7 @@ def fit_linear(runs: Runs, dead_time: int | None = None) -> Linear:
 
 
 def fit_delays(runs: Runs, dead_time: int | None) -> list[Linear]:
-    """The fit with this dead time, or with none. One with a dead time follows, if it does as well."""
+    """The fit with this dead time or with none, and then any with one that does as well."""
     length = next(filter(partial(_outlasts_memory, runs), _LENGTHS[:-1]), _LENGTHS[-1])
     found = _find_dead_time(runs, length) if dead_time is None else [dead_time] * runs.inputs
     if any(found) and not runs.has_curves:

@@ -10,7 +10,7 @@ from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.recipe import Recipe
 from spirula.tasks.signal.task import RECIPE, SignalTask
 from spirula.training import processes
-from spirula.training.checkpoint import CHECKPOINT, Progress, write_checkpoint
+from spirula.training.checkpoint import CHECKPOINT, Progress, has_checkpoint, write_checkpoint
 
 # The defaults of 0.2.0, whose options now default to None.
 _DEFAULTS = {"validation": 0.1, "width": 16, "blocks": 6, "window": 512, "batch_size": 8}
@@ -58,7 +58,7 @@ def convert_checkpoint(options: FitSignal, task: SignalTask) -> None:
 
 def _read(options: FitSignal) -> tuple[Progress, dict[str, Any]]:
     """A checkpoint that is absent or damaged counts as empty. The runner will name it."""
-    if options.resume:
+    if options.resume and has_checkpoint(options.out):
         try:
             with safetensors.safe_open(options.out / CHECKPOINT, "pt") as file:
                 names = [name for name in file.keys() if name.startswith("model/")]  # noqa: SIM118
