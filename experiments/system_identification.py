@@ -1,4 +1,4 @@
-"""Fit a public system-identification record by the defaults, and score its test parts in free run."""
+"""Fit a public system-identification record by default, and score its test parts in free run."""
 
 import json
 import time

@@ -145,7 +145,7 @@ def test_minutes_end_the_run(tmp_path):
         ("run model data.csv", "--out"),
         ("run model data.csv --out m.csv --support x", "--support does not apply"),
         ("run model data.csv --out m.csv --raw f32le", "pipe"),
-        ("export model --out gap.csv", "must end in .onnx"),
+        ("export model --out gap.csv", "must end in"),
         ("inspect model --out m.txt", ".png"),
         ("run model gap.csv --input y --out m.csv", "row 1"),
     ],

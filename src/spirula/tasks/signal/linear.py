@@ -82,11 +82,11 @@ def needs_curves(runs: Runs, found: Linear) -> bool:
     both = (own.pieces(length, found.dead_time) for own in (runs, runs.with_curves()))
     for fits, *pieces in zip(found.fits, *both, strict=True):
         low = simplest_good(fits[:4]).equation
-        straight, curved = (
-            fitting.cost(_fit_order(p, low.order, low.slope, False), p) for p in pieces
-        )
-        if curved < straight + math.log(WORTHWHILE):
-            return True
+        slopes = {low.slope, _slope(pieces[0]) * (memory(low, length) > length / 4)}
+        for slope in slopes:
+            costs = [fitting.cost(_fit_order(p, low.order, slope, False), p) for p in pieces]
+            if costs[1] < costs[0] + math.log(WORTHWHILE):
+                return True
     return False
 
 
@@ -133,7 +133,7 @@ def memory(equation: Equation, longest: int) -> int:
 
 def _outlasts_memory(runs: Runs, length: int) -> bool:
     return runs.is_audio or all(
-        memory(_fit_low_order(pieces, runs), length) < length / 2
+        memory(_fit_low_order(pieces, runs, min(4, 1 + runs.inputs)), length) < length / 2
         for pieces in runs.pieces(length, [0] * runs.inputs)
     )
 
@@ -208,7 +208,7 @@ def _find_dead_time(runs: Runs, length: int) -> list[int]:
             for rows in grid:
                 chosen[place] = rows
                 pieces = runs.pieces(length, chosen, skipped)[output]
-                costs[rows] = fitting.cost(_fit_low_order(pieces, runs), pieces) if pieces else 0
+                costs[rows] = fitting.cost(_fit_low_order(pieces, runs, 2), pieces) if pieces else 0
             best = min(rows for rows, cost in costs.items() if cost <= min(costs.values()) + 0.005)
             low = max((rows for rows in costs if rows < best), default=best)
             high = min((rows for rows in costs if rows > best), default=best)
@@ -217,10 +217,9 @@ def _find_dead_time(runs: Runs, length: int) -> list[int]:
     return [max(0, rows - spare) * (rows >= _SHORTEST_DEAD_TIME) for rows in chosen]
 
 
-def _fit_low_order(pieces: list[Piece], runs: Runs) -> Equation:
-    """Enough for a lag or a resonance from each input."""
+def _fit_low_order(pieces: list[Piece], runs: Runs, order: int) -> Equation:
     equation = _fit_order(pieces, 1, 0.0, runs.is_audio)
-    return _fit_order(pieces, min(4, 1 + runs.inputs), 0.0, runs.is_audio, [equation])
+    return _fit_order(pieces, order, 0.0, runs.is_audio, [equation])
 
 
 def _peaks(runs: Runs) -> Iterator[tuple[int, int]]:
@@ -234,7 +233,7 @@ def _peaks(runs: Runs) -> Iterator[tuple[int, int]]:
         products = scipy.signal.fftconvolve(y, column[::-1, None], axes=0)[len(y) - 1 :][:lags]
         lag, output = map(int, np.unravel_index(np.abs(products).argmax(), products.shape))
         is_clear = abs(products[lag, output]) > _CLEAR_PEAK * math.sqrt(len(y))
-        yield lag * (is_clear and lag >= _SHORTEST_DEAD_TIME), output
+        yield lag if is_clear and lag >= _SHORTEST_DEAD_TIME else 0, output
 
 
 def _surprises(values: Array) -> Array:

@@ -29,10 +29,10 @@ def fit_plants(runs: Runs, dead_time: int | None, **description: Any) -> list[Si
     fits = [(runs, found) for found in linear.fit_delays(runs, dead_time)]
     if not runs.is_audio and linear.needs_curves(*fits[-1]):
         fits += [(runs.with_curves(), f) for f in linear.fit_delays(runs.with_curves(), dead_time)]
-    models = []
+    models, least = [], min(found.error for _, found in fits)
     for own, found in fits:
         models.append(_model(own, found, [fit.equation for fit in found.best], description))
-        if not runs.is_audio:
+        if not runs.is_audio and found.error < 2 * least:
             equations = list(map(fit_feedback, found.fits, found.pieces))
             if any(len(equation.c) for equation in equations):
                 models.append(_model(own, found, equations, description))
