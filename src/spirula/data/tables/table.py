@@ -56,7 +56,6 @@ class Stretch:
     texts: list[Any]  # for each column asked for, its cells in a list or a Polars series
     lines: NDArray[np.int64]  # of each row, from 1
     faults: list[Fault] = field(default_factory=list)
-    after_comments: list[int] = field(default_factory=list)  # rows below a commented-out row
 
 
 class Table(Protocol):

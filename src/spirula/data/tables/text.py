@@ -43,7 +43,6 @@ Piece = tuple[str, Parsed | None]
 class _Row:
     line: int
     cells: list[str]
-    after_comment: bool = False
     is_note: bool = False
     count: int = 1  # of equal rows, since a spreadsheet may end in a million empty ones
 
@@ -64,7 +63,7 @@ class TextTable:
         self._line = 0  # the last that was read
         self._held: list[_Row] = []  # data rows if more data follows, and otherwise the footer
         self._labels: set[str] = set()  # words such as "max" that have turned out to be data
-        self._comments, self._after_comment = 0, False
+        self._comments = 0
 
     @classmethod
     def open(cls, path: Path, texts: Iterator[str], labelled: bool) -> Self:
@@ -133,7 +132,7 @@ class TextTable:
     def _accept(self, parsed: Parsed) -> Stretch | None:
         """Take what Polars parsed, unless the lines above it bear on its meaning."""
         had_commas, values, words = parsed
-        if self._held or self._after_comment or had_commas != (self.layout.mark == ","):
+        if self._held or had_commas != (self.layout.mark == ","):
             return None
         if self.layout.mark is None and (values > np.floor(values)).any():
             self.layout = dataclasses.replace(self.layout, mark=".")
@@ -157,7 +156,7 @@ class TextTable:
         while unread:
             line = self._line + 1
             if self.layout.has_comments and cell.is_comment(self._first_cell(unread[0])):
-                self._after_comment |= bool(re.match(r"\W*\d", unread.popleft()))
+                unread.popleft()
                 self._line, self._comments = line, self._comments + 1
                 continue
             try:
@@ -179,7 +178,7 @@ class TextTable:
                     self._labels.add(_first_word(held.cells))
                     lines = range(held.line, held.line + held.count)
                     yield from (dataclasses.replace(held, line=line) for line in lines)
-                row.after_comment, self._after_comment, self._held = self._after_comment, False, []
+                self._held = []
                 yield row
             elif self._held and self._held[-1].cells == row.cells:
                 self._held[-1].count += 1
@@ -230,7 +229,6 @@ class TextTable:
             [[row.cells[place] for row in rows] for place in texts],
             np.array([row.line for row in rows]),
             faults,
-            [index for index, row in enumerate(rows) if row.after_comment],
         )
 
     def _problem(self, row: _Row) -> tuple[str, str] | None:
