@@ -62,14 +62,15 @@ class Simulation:
     def _warm_up(self, blocks: Iterator[Array]) -> tuple[Array, int, Iterator[Array]]:
         """The first blocks as one, how many of their rows set the state, and the other blocks.
 
-        Outputs within the dead time answer to inputs from before the run, so they count too.
+        Outputs within a long dead time answer to inputs from before the run, so they count too.
         """
         head, stop = np.empty((0, 0)), 0
+        blind = self._dead_time if self._dead_time > self._warmup else 0
         for block in blocks if self._warmup else ():
             head = np.concatenate([head, block]) if len(head) else block
             awaited = head[: _LONGEST_WAIT + abs(self._offset), len(self._rest) :]
             known = np.isfinite(awaited).any(1)
-            stop = max(int(known.argmax()) + self._warmup, self._dead_time)
+            stop = max(int(known.argmax()), blind) + self._warmup
             if len(head) >= stop and (known.any() or len(awaited) < len(head)):
                 break
         return head, stop, blocks
