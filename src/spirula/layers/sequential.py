@@ -85,7 +85,7 @@ class Sequential(Composite, nn.Sequential):
         for (name, module), twin in zip(self._modules.items(), stand_in(self), strict=True):
             y = twin(x)
             if module is not None and _is_untried(module):
-                alone = torch.cat([twin(step) for step in x.split(1, dim=1)], dim=1)  # type: ignore[no-untyped-call]
+                alone = torch.cat([twin(step) for step in x.split(1, dim=1)], dim=1)
                 slack = torch.finfo(y.dtype).eps ** 0.5 if y.is_floating_point() else 0
                 allowed = slack * y.double().norm()
                 if alone.shape != y.shape or (alone.double() - y.double()).norm() > allowed:

@@ -183,6 +183,7 @@ class Stream:
             if answer is not None:
                 y = next(outputs).reshape((self.batch_size, time)[: 1 + is_chunk] + answer.shape)
                 y = ops.cast(y, dtype if dtype and answer.dtype.is_floating_point else answer.dtype)
+                y = y if y.device == timed.device else y.to(timed.device)
             results.append(
                 y.cpu().numpy() if y is not None and isinstance(given[0], np.ndarray) else y
             )

@@ -191,10 +191,10 @@ class Eager:
 
     def reset(self, rows: Array) -> None:
         self._steps[rows], chosen = 0, torch.from_numpy(rows).to(self._device)
-        with torch.inference_mode():
-            for state in self._state.values():
-                for part in state.values():
-                    part.masked_fill_(chosen.view(-1, *[1] * (part.dim() - 1)), 0)
+        for part in (part for state in self._state.values() for part in state.values()):
+            mask = chosen.view(-1, *[1] * (part.dim() - 1))
+            with torch.inference_mode():  # the state may have been made in that mode
+                part.masked_fill_(mask, 0)
 
     def get_state(self) -> State:
         state: State = {}

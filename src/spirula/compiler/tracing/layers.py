@@ -30,7 +30,10 @@ class Use(NamedTuple):
 
 def _rtf(layer: RTF, build: Builder, x: Node) -> Node:
     if layer.bidirectional:
-        raise UnstreamableError("is bidirectional, so it reads the future")
+        raise UnstreamableError(
+            "is bidirectional, so it reads the future. Build it with bidirectional=False, or fit a "
+            "classifier with --causal"
+        )
     b, a = (frozen(part, torch.float64) for part in layer.coefficients())
     unstable = layer.unstable_channels().numpy(force=True).nonzero()[0]
     b[unstable] = a[unstable] = 0

@@ -275,6 +275,12 @@ def signal_of(x: Any) -> Any:
     return x.signal if isinstance(x, Traced) else example_of(x)
 
 
+def _shell(values: Tensor) -> Traced:
+    """A tensor of another subclass cannot become one of ours, and only its sizes are read here."""
+    plain = values if type(values) is Tensor else torch.empty(values.shape, dtype=values.dtype)
+    return plain.as_subclass(Traced)
+
+
 def wrap(x: Any) -> Any:
     if isinstance(x, FinalState):
         origin = recording.get().build.origin
@@ -283,13 +289,13 @@ def wrap(x: Any) -> Any:
         return state
     if not isinstance(x, Signal):
         return x
-    traced = x.values.as_subclass(Traced)
+    traced = _shell(x.values)
     traced.signal, traced.example = x, values_of(x)
     return traced
 
 
 def spoil(values: Tensor, problem: str) -> Traced:
-    traced = values.as_subclass(Traced)
+    traced = _shell(values)
     traced.signal, traced.example, traced.problem = None, values, problem
     return traced
 
