@@ -15,7 +15,7 @@ from spirula.tasks.signal.linear import WORTHWHILE, Fit, climb, simplest_good
 
 # The weights of the curve that each kind may move.
 _SPRING, _FRICTION = (True, True, False, False, False), (False, False, True, True, True)
-_FIRST_SHARPNESS = 2.0  # as a logarithm
+_LOWEST_SHARPNESS, _FIRST_SHARPNESS, _HIGHEST_SHARPNESS = -5.0, 2.0, 8.0  # as logarithms
 _HIGHEST_START = 4  # a loop is sought at low orders, where the fit does not get stuck
 
 
@@ -43,19 +43,20 @@ def _refine(equation: Equation, pieces: Sequence[Piece], kind: Sequence[bool]) -
     """Friction that is too sharp for the time step chatters, so it is blunted and fitted again."""
     equation = fitting.refine(equation, pieces, fitting.free_weights(equation, True, kind), 25)
     for _ in range(2):
-        if not _chatters(equation):
+        if (sharpness := _smooth_enough(equation)) == equation.curve[4]:
             break
-        while _chatters(equation):
-            equation = equation._replace(curve=equation.curve - [0, 0, 0, 0, 0.25])
+        equation = equation._replace(curve=np.r_[equation.curve[:4], sharpness])
         free = fitting.free_weights(equation, True, (*kind[:4], False))
         equation = fitting.refine(equation, pieces, free, 15)
     return equation
 
 
-def _chatters(equation: Equation) -> bool:
-    """Whether a standstill would be unstable if the friction were twice as steep there."""
-    step, sharpness = equation.curve[2], equation.curve[4]
-    if sharpness < -5:
-        return False
-    slope = 2 * step * math.exp(min(sharpness, 30))
-    return bool(np.abs(np.roots([1, *(equation.a - slope * equation.c)])).max() > 1)
+def _smooth_enough(equation: Equation) -> float:
+    """The sharpness, lowered until a standstill would be stable with friction twice as steep."""
+    step, sharpness = equation.curve[2], min(float(equation.curve[4]), _HIGHEST_SHARPNESS)
+    while sharpness > _LOWEST_SHARPNESS:
+        slope = 2 * step * math.exp(sharpness)
+        if np.abs(np.roots([1, *(equation.a - slope * equation.c)])).max() < 1:
+            break
+        sharpness -= 0.25
+    return sharpness
