@@ -4,6 +4,8 @@ A transform reduces a polynomial modulo the factors of x^size - exp(i angle). On
 x^n - c into `radix` factors. A vector holds neighbouring coefficients, so passes use one twiddle
 for all lanes until a factor fits in a vector. Squares of vectors are then transposed, and the last
 pass has a factor in each lane. The values come out in an order that nothing needs to know.
+
+With a polynomial in each lane instead, a vector is one point, and no squares are left to split.
 """
 
 import functools
@@ -21,6 +23,7 @@ from spirula.ops.codegen import HOST, type_of
 from spirula.ops.cpu.fft import Pass, radix_pass, square_pass
 
 _FIRST_LEVEL_CACHE = 16384 // HOST.vector_bytes  # in complex vectors
+_ODD_PARTS = [3**three * 5**five for three in range(4) for five in range(3)]
 
 
 class Plan(NamedTuple):
@@ -40,7 +43,7 @@ def _takes_eight(count: int) -> bool:
 def _radices(count: int) -> list[int]:
     """The passes that cut `count` vectors into single ones. Odd ones first."""
     found = []
-    for radix in (5, 3, 8, 4, 2):
+    for radix in (13, 11, 7, 5, 3, 8, 4, 2):
         while count % radix == 0 and (radix != 8 or _takes_eight(count)):
             found.append(radix)
             count //= radix
@@ -52,9 +55,8 @@ def choose_shape(length: int, channels: int, dtype: torch.dtype) -> tuple[int, i
     """The cheapest (size, columns) for `channels` columns of at least `length` points."""
     lanes = HOST.vector_bytes // dtype.itemsize
     least = max(2, -(-length // lanes))
-    exponents = itertools.product(range(least.bit_length() + 5), range(4), range(3))
     options = []
-    for vectors in (2**two * 3**three * 5**five for two, three, five in exponents):
+    for vectors in (2**two * odd for two in range(least.bit_length() + 5) for odd in _ODD_PARTS):
         columns = lanes // math.gcd(vectors, lanes)
         if not least <= vectors <= 2 * least + lanes:
             continue
@@ -67,12 +69,22 @@ def choose_shape(length: int, channels: int, dtype: torch.dtype) -> tuple[int, i
     return min(options)[1:]
 
 
-def is_whole_size(size: int, dtype: torch.dtype) -> bool:
-    """Whether one column of this size can be transformed, in room for whole squares."""
-    lanes = HOST.vector_bytes // dtype.itemsize
-    return (
-        size % lanes == 0 and size > lanes and math.prod(_radices(size // lanes)) == size // lanes
-    )
+@functools.lru_cache(maxsize=4096)
+def can_split(vectors: int) -> bool:
+    """Whether passes can cut so many vectors into single ones."""
+    return vectors > 1 and math.prod(_radices(vectors)) == vectors
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_points(least: int) -> int:
+    """The cheapest size for a transform in lanes."""
+    sizes = (2**two * odd for two in range(1, least.bit_length() + 1) for odd in _ODD_PARTS)
+    return min((n for n in sizes if n >= least), key=lambda n: n * (len(_radices(n)) + 5))
+
+
+def chirp(size: int, steps: NDArray[Any]) -> NDArray[Any]:
+    """Bluestein's factors, which turn a transform of any size into a convolution."""
+    return np.asarray(np.exp(1j * np.pi * (steps**2 % (2 * size) / size)))
 
 
 def as_table(values: NDArray[Any], dtype: torch.dtype) -> Tensor:
@@ -81,11 +93,13 @@ def as_table(values: NDArray[Any], dtype: torch.dtype) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def make_plan(size: int, columns: int, dtype: torch.dtype, angle: float, is_real: bool) -> Plan:
-    element, lanes = type_of(dtype), HOST.vector_bytes // dtype.itemsize
+def make_plan(
+    size: int, columns: int, dtype: torch.dtype, angle: float, is_real: bool, in_lanes: bool = False
+) -> Plan:
+    element, lanes = type_of(dtype), 1 if in_lanes else HOST.vector_bytes // dtype.itemsize
     levels, tables = [], []  # a level is its kernels, and the vectors in a block and in its parts
     angles, block = np.full((columns, 1), angle), size // lanes
-    for radix in (*_radices(block), lanes):
+    for radix in _radices(block) + [lanes] * (not in_lanes):
         if block == 1:
             angles = np.pad(angles.ravel(), (0, -angles.size % lanes)).reshape(-1, lanes)
             levels.append(([square_pass(element, way) for way in (False, True)], lanes, 1))
@@ -122,3 +136,11 @@ def make_plan(size: int, columns: int, dtype: torch.dtype, angle: float, is_real
     ]
     table = np.array([size, columns, len(passes), *itertools.chain(*passes)])
     return Plan(size, columns, as_table(table, torch.int64), tables)
+
+
+def roots_in_lanes(size: int) -> NDArray[Any]:
+    """Which root of unity each point is the value at, after a transform in lanes with angle 0."""
+    roots = np.zeros(1, np.int64)
+    for radix in _radices(size):
+        roots = (roots[:, None] + size * np.arange(radix)).ravel() // radix
+    return roots

@@ -3,8 +3,7 @@
 Both ways go through Bluestein's chirp, which turns a transform of any period into a convolution of
 a convenient size. A and B are short, so theirs is done a block of bins at a time, in cache, and in
 float64, as they cancel near a pole. Their ratio has no such loss, so the way back is in the taps'
-own type. That costs more as the order grows, so a period that the FFT can split is transformed
-directly where that is cheaper.
+own type. This takes one filter at a time, so many short ones go to `folded_in_lanes.py`.
 """
 
 import functools
@@ -35,16 +34,17 @@ from spirula.ops.codegen import (
     variable,
     when,
 )
-from spirula.ops.cpu import runtime, threads, workspace
+from spirula.ops.cpu import folded_in_lanes, runtime, threads, workspace
 from spirula.ops.cpu.complex import Complex, Spectrum
 from spirula.ops.cpu.fft import Transform
-from spirula.ops.cpu.fft_plan import as_table, choose_shape, is_whole_size, make_plan
+from spirula.ops.cpu.fft_plan import as_table, chirp, choose_shape, make_plan
 from spirula.ops.cpu.lanes import WIDE
 from spirula.ops.precision import cast
 from spirula.ops.reference.filters import POLE_ON_BIN
 
 _CYCLES_PER_TAP = 6
 _SHORT_BUFFERS = 7
+_NO_SAMPLES = torch.empty(0, device="cpu")
 
 
 class _Chirp:
@@ -69,9 +69,6 @@ class _Chirp:
             bins[v] = spectrum[v] * response[v]
         self.plan.inverse(bins)
 
-    def start_total(self, total: Spectrum) -> None:
-        total.clear(0, self.vectors)
-
     def gather(self, bins: Spectrum, block: Value | int, total: Spectrum) -> None:
         """The adjoint of `evaluate`. It is added to `total`, unless that is `bins` itself."""
         self.plan.forward(bins)
@@ -88,51 +85,19 @@ class _Chirp:
             values.store(at, (spectrum[v] * self._chirp[v].conjugate()).real, lanes)
 
 
-class _Direct(_Chirp):
-    """The plain transform, in float64. Its spectrum is the one block of bins, in any order."""
-
-    def __init__(self, table: Pointer, element: Type) -> None:
-        super().__init__(table, element)
-        self.vectors = self.step // WIDE  # with the spare ones that fill its last square
-
-    def analyse(self, values: Pointer, count: Value, spectrum: Spectrum) -> None:
-        for at, lanes in tiles(count, WIDE):
-            spectrum[at // WIDE] = Complex(values.load(at, WIDE, lanes).to(FLOAT64), spectrum.zero)
-        spectrum.clear((count + (WIDE - 1)) // WIDE, self.vectors)
-        for v in loop(self.plan.size // WIDE, self.vectors):
-            spectrum.memory[2 * WIDE * v] = 1  # or A would seem to have poles on the spare bins
-        self.plan.forward(spectrum)
-
-    def evaluate(self, spectrum: Spectrum, block: Value | int, bins: Spectrum) -> None:
-        pass
-
-    def start_total(self, total: Spectrum) -> None:
-        pass
-
-    def gather(self, bins: Spectrum, block: Value | int, total: Spectrum) -> None:
-        pass
-
-    def synthesise(self, spectrum: Spectrum, values: Pointer, count: Value) -> None:
-        self.plan.inverse(spectrum)
-        for at, lanes in tiles(count, WIDE):
-            values.store(at, spectrum[at // WIDE].real.to(values.element), lanes)
-
-
 class _Job:
     """The parameters and steps that forward and backward share."""
 
-    def __init__(
-        self, a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype, is_direct: bool
-    ) -> None:
-        kind, element = (_Direct, FLOAT64) if is_direct else (_Chirp, type_of(dtype))
+    def __init__(self, a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
+        element = type_of(dtype)
         self._a, self._b, self.taps = (pointer(type_of(t)) for t in (a_type, b_type, dtype))
         self.order, self._sharing, self.length = integer(), integer(), integer()
         table = pointer(INT64)
         self.start, self.stop, space = integer(), integer(), Spectrum(pointer(FLOAT64))
-        self.short, self.long = kind(table, FLOAT64), kind(table + 4, element)
+        self.short, self.long = _Chirp(table, FLOAT64), _Chirp(table + 4, element)
         self._weights, self.bins = Spectrum(table.pointer_at(8, FLOAT64)), table[9]
-        # A and B have a spectrum, a block of bins and a total each. Directly, those are one.
-        places = (0, 1, 2, 1, 2, 1, 2, 3) if is_direct else range(_SHORT_BUFFERS + 1)
+        # A and B have a spectrum, a block of bins and a total each.
+        places = range(_SHORT_BUFFERS + 1)
         line, *self.buffers, last = (space + (self.short.vectors + 1) * i for i in places)
         self.line, self.circle = line.memory, Spectrum(last.memory.view(element))
 
@@ -164,9 +129,9 @@ class _Job:
 
 
 @kernel
-def _fold(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype, is_direct: bool) -> None:
+def _fold(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
     """A pole on a bin makes the taps NaN."""
-    h0, job = pointer(type_of(b_type)), _Job(a_type, b_type, dtype, is_direct)
+    h0, job = pointer(type_of(b_type)), _Job(a_type, b_type, dtype)
     (a, b), circle = job.buffers[2:4], job.circle
     for channel in loop(job.start, job.stop):
         energy, least = job.analyse(channel), variable(constant(math.inf, FLOAT64.vector()))
@@ -186,12 +151,10 @@ def _fold(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype, is_direc
 
 
 @kernel
-def _fold_backward(
-    a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype, is_direct: bool
-) -> None:
+def _fold_backward(a_type: torch.dtype, b_type: torch.dtype, dtype: torch.dtype) -> None:
     """Each channel writes a row of `da`, also where they share a denominator."""
     da, db, dh0 = (pointer(type_of(t)) for t in (a_type, b_type, b_type))
-    job = _Job(a_type, b_type, dtype, is_direct)
+    job = _Job(a_type, b_type, dtype)
     (a, b, a_total, b_total), circle = job.buffers[2:], job.circle
     for channel in loop(job.start, job.stop):
         job.analyse(channel)
@@ -199,7 +162,7 @@ def _fold_backward(
         job.long.analyse(job.taps + channel * job.length, job.length, circle)
         job.long.evaluate(circle, 0, circle)
         for total in (a_total, b_total):
-            job.short.start_total(total)
+            total.clear(0, job.short.vectors)
         for block, vectors in job.blocks():
             for v in loop(vectors):
                 (at, weight), inverse = job.bin(block, v), a[v] * (1.0 / a[v].power())
@@ -223,7 +186,6 @@ def _transform_blocks(element: Type) -> None:
 
 class _Circle(NamedTuple):
     table: Tensor  # for each `_Chirp` four numbers, and then the weights and the number of bins
-    is_direct: bool
     space: int  # the bytes that a job needs
     constants: list[Any]  # the table holds their addresses
 
@@ -233,91 +195,104 @@ def _as_vectors(values: NDArray[Any], dtype: torch.dtype) -> Tensor:
     return as_table(np.stack([rows.real, rows.imag], axis=1), dtype)
 
 
-def _chirp(period: int, steps: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(np.exp(1j * np.pi * (steps**2 % (2 * period) / period)))
-
-
 def _good_size(least: int, dtype: torch.dtype) -> int:
     return math.prod(choose_shape(least, 1, dtype))
 
 
 @functools.lru_cache(maxsize=4096)
 def _sizes(period: int, order: int, length: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """The bins, in whole vectors; the size of a block's transform and its bins; the long size.
-
-    All are 0 for the direct transform.
-    """
+    """The bins, in whole vectors; the size of a block's transform and its bins; the long size."""
     bins, options = (period // 2 // WIDE + 1) * WIDE, []
     for power in range(2 * bins.bit_length()):
         size = _good_size(math.ceil(bins / 2 ** (power / 2)) + order + WIDE, torch.float64)
         step = (size - order) // WIDE * WIDE
         options.append(((-(-bins // step) + 1) * (size + 32) * math.log2(8 * size), size, step))
-    (cost, short, step), long = min(options), _good_size(bins + length - 1, dtype)
-    # These are the transforms of a forward and a backward pass.
-    chirped = 6 * cost + 4 * long * math.log2(8 * long) * dtype.itemsize / 8
-    if 8 * period * math.log2(8 * period) < chirped and is_whole_size(period, torch.float64):
-        return 0, 0, 0, 0
-    return bins, short, step, long
+    return bins, *min(options)[1:], _good_size(bins + length - 1, dtype)
 
 
 @functools.lru_cache(maxsize=32)
 def _circle(
     period: int, dtype: torch.dtype, bins: int, short: int, step: int, long: int
 ) -> _Circle:
-    if not bins:
-        plan = make_plan(period, 1, torch.float64, 0.0, False)
-        bins = period + -period % WIDE**2
-        weights = _as_vectors(np.full(bins, 1 / period), torch.float64)
-        row = [plan.table.data_ptr(), 0, 0, bins] * 2 + [weights.data_ptr(), bins]
-        space = 4 * 16 * (bins + WIDE)
-        return _Circle(as_table(np.array(row), torch.int64), True, space, [plan, weights])
     table, constants = [], []
     for size, block, precision in ((short, step, torch.float64), (long, bins, dtype)):
         plan, steps = make_plan(size, 1, precision, 0.0, False), np.arange(size)
         lags = np.arange(0, bins, block)[:, None] + np.where(steps < block, steps, steps - size)
-        chirp = _as_vectors(_chirp(period, steps), precision)
-        responses = _as_vectors(_chirp(period, lags).conj() / size, precision)
+        chirps = _as_vectors(chirp(period, steps), precision)
+        responses = _as_vectors(chirp(period, lags).conj() / size, precision)
         _transform_blocks(type_of(precision))(responses, plan.table, len(lags))
-        table += [plan.table.data_ptr(), chirp.data_ptr(), responses.data_ptr(), block]
-        constants += [plan, chirp, responses]
+        table += [plan.table.data_ptr(), chirps.data_ptr(), responses.data_ptr(), block]
+        constants += [plan, chirps, responses]
     steps = np.arange(bins)  # those past half the period are conjugates, which count there
     shares = (2 * steps <= period) * (1 + (2 * steps % period > 0)) / period
-    constants.append(weights := _as_vectors(_chirp(period, steps).conj() * shares, torch.float64))
+    constants.append(weights := _as_vectors(chirp(period, steps).conj() * shares, torch.float64))
     table += [weights.data_ptr(), bins]
     space = _SHORT_BUFFERS * 16 * (short + WIDE) + 2 * long * dtype.itemsize
-    return _Circle(as_table(np.array(table), torch.int64), False, space, constants)
+    return _Circle(as_table(np.array(table), torch.int64), space, constants)
 
 
-def _launch(a: Tensor, b: Tensor, taps: Tensor, period: int, *others: Tensor) -> None:
+def _threads(channels: int, period: int) -> int:
+    return threads.threads_for(_CYCLES_PER_TAP * channels * period)
+
+
+def _launch(
+    a: Tensor, b: Tensor, taps: Tensor, period: int, samples: Tensor, *others: Tensor
+) -> None:
     """`others` is h0, or else the three gradients."""
     (channels, order), length = b.shape, taps.shape[1]
+    count = _threads(channels, period)
+    if samples.numel() or folded_in_lanes.is_faster(channels, order, period, taps.dtype, count):
+        folded_in_lanes.launch(a, b, taps, period, samples, count, *others)
+        return
     circle = _circle(period, taps.dtype, *_sizes(period, order, length, taps.dtype))
     build = _fold_backward if len(others) > 1 else _fold
-    code = build(a.dtype, b.dtype, taps.dtype, circle.is_direct)
+    code = build(a.dtype, b.dtype, taps.dtype)
     tensors = *others, *map(runtime.dense, (a, b, taps))
-    jobs = threads.split(channels, threads.threads_for(_CYCLES_PER_TAP * channels * period))
+    jobs = threads.split(channels, count)
     shared = *tensors, order, channels // a.shape[0], length, circle.table
     workspace.run(code, shared, jobs, circle.space)
 
 
-def forward(
-    a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
-) -> Tensor:
+def room_for_samples(b: Tensor, period: int, length: int, dtype: torch.dtype) -> Tensor:
+    """What `fold` may fill to save `pull_back` half its work, if that is not far over the taps."""
+    channels, order = b.shape
+    in_lanes = folded_in_lanes.is_faster(channels, order, period, dtype, _threads(channels, period))
+    if in_lanes and period <= 2 * length:
+        return folded_in_lanes.room_for_samples(channels, period, dtype)
+    return runtime.output((0,), dtype)
+
+
+def fold(
+    samples: Tensor, a: Tensor, b: Tensor, h0: Tensor, period: int, length: int,
+    dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
     channels, order = b.shape
     runtime.expect(
         denominators=(a, (math.gcd(a.shape[0], channels), order)), direct=(h0, (channels,))
     )
     taps = runtime.output((channels, length), dtype)
-    _launch(a, b, taps, period, runtime.dense(cast(h0, b.dtype)))
+    _launch(a, b, taps, period, samples, runtime.dense(cast(h0, b.dtype)))
     return taps
+
+
+def pull_back(
+    samples: Tensor, dtaps: Tensor, a: Tensor, b: Tensor, h0: Tensor, period: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    da, db = runtime.output(b.shape, a.dtype), runtime.output(b.shape, b.dtype)
+    dh0 = runtime.output(h0.shape, b.dtype)
+    _launch(a, b, dtaps, period, samples, da, db, dh0)
+    if a.shape != b.shape:
+        da = da.unflatten(0, (a.shape[0], -1)).sum(1)
+    return da, db, cast(dh0, h0.dtype)
+
+
+def forward(
+    a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
+) -> Tensor:
+    return fold(_NO_SAMPLES, a, b, h0, period, length, dtype)
 
 
 def backward(
     dtaps: Tensor, a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    da, db = runtime.output(b.shape, a.dtype), runtime.output(b.shape, b.dtype)
-    dh0 = runtime.output(h0.shape, b.dtype)
-    _launch(a, b, dtaps, period, da, db, dh0)
-    if a.shape != b.shape:
-        da = da.unflatten(0, (a.shape[0], -1)).sum(1)
-    return da, db, cast(dh0, h0.dtype)
+    return pull_back(_NO_SAMPLES, dtaps, a, b, h0, period)

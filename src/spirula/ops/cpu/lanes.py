@@ -6,6 +6,7 @@ from typing import Self
 from spirula.ops.codegen import (
     FLOAT64,
     HOST,
+    INT64,
     Index,
     Operand,
     Pointer,
@@ -14,11 +15,15 @@ from spirula.ops.codegen import (
     constant,
     integer,
     kernel,
+    lane_numbers,
     loop,
+    minimum,
+    otherwise,
     pointer,
     tiles,
     transpose,
     variable,
+    when,
     where,
 )
 
@@ -63,34 +68,47 @@ class Lanes:
 
     def gather(self, rows: Pointer, count: Index, terms: Index) -> None:
         """Fill the first `count` lanes from rows (count, terms), and the others with zeros."""
-        _turn(rows.element, True)(self.memory, rows, count, terms)
+        _turn(self.memory.element, rows.element, True)(self.memory, rows, count, terms)
 
     def scatter(self, rows: Pointer, count: Index, terms: Index) -> None:
         """Write the first `count` lanes to rows (count, terms)."""
-        _turn(rows.element, False)(self.memory, rows, count, terms)
+        _turn(self.memory.element, rows.element, False)(self.memory, rows, count, terms)
 
 
 @kernel
-def _turn(element: Type, is_read: bool) -> None:
-    """Move rows to or from a vector of float64 lanes, in whole squares as far as they go."""
-    buffer, rows, count, terms = Lanes(pointer(FLOAT64)), pointer(element), integer(), integer()
-    whole = where(count < WIDE, 0, terms // WIDE * WIDE)
-    for t in loop(0, whole, WIDE):
-        if is_read:
-            lines = [rows.load(lane * terms + t, WIDE).to(FLOAT64) for lane in range(WIDE)]
-            for i, value in enumerate(transpose(lines)):
-                buffer[t + i] = value
-        else:
-            for lane, line in enumerate(transpose([buffer[t + i] for i in range(WIDE)])):
-                rows.store(lane * terms + t, line.to(element))
-    for t in loop(whole, terms):
-        if is_read:
-            buffer[t] = 0
-        for row in loop(count):
+def _turn(own: Type, element: Type, is_read: bool) -> None:
+    """Move rows to or from the lanes of a register, in squares. The last may overlap another."""
+    size = own.vector().lanes
+    buffer, rows, count, terms = Lanes(pointer(own), size), pointer(element), integer(), integer()
+
+    def squares(last: Value) -> None:
+        """Lanes past the last share its row, so it is written last."""
+        starts = [minimum(lane, last) for lane in range(size)]
+        for first in loop(0, terms, size):
+            t = minimum(first, terms - size)
+            lines, square = [rows + (start * terms + t) for start in starts], buffer + t
             if is_read:
-                (buffer + t).memory[row] = rows[row * terms + t].to(FLOAT64)
+                for i, value in enumerate(transpose([x.load(0, size).to(own) for x in lines])):
+                    square[i] = where(lane_numbers(buffer.type) <= last.to(own), value, 0.0)
             else:
-                rows[row * terms + t] = (buffer + t).memory[row].to(element)
+                values = transpose([square[i] for i in range(size)])
+                for line, value in reversed(list(zip(lines, values, strict=True))):
+                    line.store(0, value.to(element))
+
+    with when(terms >= size):
+        with when(count.equals(size)):
+            squares(constant(size - 1, INT64))
+        with otherwise():
+            squares(count - 1)
+    with otherwise():
+        for t in loop(terms):
+            if is_read:
+                buffer[t] = 0
+            for row in loop(count):
+                if is_read:
+                    (buffer + t).memory[row] = rows[row * terms + t].to(own)
+                else:
+                    rows[row * terms + t] = (buffer + t).memory[row].to(element)
 
 
 def absolute_sum(u: Lanes, count: Index) -> Value:
