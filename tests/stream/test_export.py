@@ -167,3 +167,9 @@ def test_slow_poles_keep_a_float32_state(block, tmp_path):
     }
     assert kinds == {onnx.TensorProto.FLOAT}
     assert_near(streamed(tmp_path / "model.onnx", x, block), model(x), 1e-5)
+
+
+def test_a_float64_model_exports_in_float32(tmp_path):
+    model, x = trained(RTF(5, 2, 32)).double(), torch.randn(2, 90, 5)
+    export_onnx(model, tmp_path / "model.onnx")
+    assert_near(streamed(tmp_path / "model.onnx", x, None), model(x.double()), 1e-4)

@@ -300,3 +300,9 @@ def test_a_stream_pickles_with_its_state():
         x = torch.randint(7, (1, 30)) if isinstance(model, LanguageModel) else torch.randn(1, 30, 4)
         (stream := Stream(model)).chunk(x)
         assert torch.equal(pickle.loads(pickle.dumps(stream)).chunk(x), stream.chunk(x))
+
+
+def test_a_model_with_time_last_is_told_to_transpose():
+    model = nn.Sequential(nn.ConstantPad1d((2, 0), 0), nn.Conv1d(4, 4, 3))
+    with pytest.raises(SpirulaError, match="wrap it in a module that transposes"):
+        Stream(model, example=torch.randn(1, 4, 100))

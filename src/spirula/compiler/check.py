@@ -39,7 +39,7 @@ def check(model: nn.Module, trace: Trace, advance: Advance, block: int | None = 
     pieces = [advance([x[:, a:b] for x in whole]) for a, b in itertools.pairwise(cuts)]
     found = [torch.cat(parts, dim=1)[:, :time] for parts in zip(*pieces, strict=True)]
     expected = _forward(model, trace, inputs)
-    dtypes = {y.dtype for y in expected} | {node.dtype for node in trace.graph.nodes}
+    dtypes = {y.dtype for y in found + expected} | {node.dtype for node in trace.graph.nodes}
     # Any two ways to run clustered poles differ by far more than a rounding.
     filters = (torch.from_numpy(n.a) for n in trace.graph.nodes if isinstance(n, Filter))
     is_exact = dtypes == {torch.float64} and all(ops.is_well_conditioned(a).all() for a in filters)

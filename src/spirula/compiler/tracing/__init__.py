@@ -41,6 +41,10 @@ __all__ = ["Port", "Trace", "TraceError", "retrace", "trace"]
 
 _FIRST, _SECOND = (2, 13), (3, 18)  # rows and steps
 _LONGEST_TRIED = 2**17
+_TIME_AXIS = (
+    "Inputs are read as (batch, time, channels). If the model takes its time on another axis, "
+    "wrap it in a module that transposes its input and output."
+)
 
 
 @dataclass(eq=False)
@@ -101,6 +105,8 @@ def _first_trace(model: nn.Module, example: Any) -> Trace:
             errors.append(error)
     for refusal in errors:
         if isinstance(refusal, TraceError):
+            if example is not None and whole.ndim == 3 and whole.shape[1] < whole.shape[2]:
+                refusal.args = (f"{refusal} {_TIME_AXIS}",)
             raise refusal
     if example is not None:
         last = errors[-1]
