@@ -206,11 +206,12 @@ def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square of vectors."""
-    size, result = len(rows), list(rows)
+    """The columns of a square of vectors. With more lanes than rows, entries are runs of lanes."""
+    size, lanes, result = len(rows), rows[0].type.lanes, list(rows)
     for step in (1 << power for power in range(size.bit_length() - 1)):
-        low = [size + j - step if j & step else j for j in range(size)]
-        high = [size + j if j & step else j + step for j in range(size)]
+        run = step * lanes // size
+        low = [lanes + j - run if j & run else j for j in range(lanes)]
+        high = [lanes + j if j & run else j + run for j in range(lanes)]
         result = [
             shuffle(result[i & ~step], result[i | step], high if i & step else low)
             for i in range(size)

@@ -12,13 +12,16 @@ from torch import Tensor
 
 from spirula.ops.codegen import (
     FLOAT32,
+    INT32,
     Index,
     Pointer,
     Value,
+    lane_numbers,
     loop,
     maximum,
     minimum,
     otherwise,
+    transpose,
     variable,
     when,
     where,
@@ -82,14 +85,36 @@ class Tile:
     def __init__(self, layout: Layout, channels: Value, width: Value, pitch: Index = 0) -> None:
         self.layout, self.channels, self.width, self.pitch = layout, channels, width, pitch
 
+    def _squares(
+        self, buffer: Lanes, signal: Pointer, count: Index, direction: Index,
+        move: Callable[[list[Pointer], list[Lanes]], None],
+    ) -> Index:  # fmt: skip
+        """Packed rows that fill a vector are transposed, as many steps at a time.
+
+        `move` gets their places in memory, where missing rows repeat the last, and the steps' in
+        the buffer. Returns how many steps were moved.
+        """
+        _, _, lanes, packed = self.layout
+        if (size := self.layout.rows) * packed != lanes:
+            return 0
+        whole, earliest = count // size * size, (1 - direction) // 2 * (size - 1)
+        rows = [signal + minimum(row, self.width - 1) * self.pitch for row in range(size)]
+        for t in loop(0, whole, size):
+            at = (t + earliest) * direction * packed
+            for row in rows:
+                row.prefetch(at + SPAN * direction * packed)
+            steps = [buffer + (t + earliest + i * direction) for i in range(size)]
+            move([row + at for row in rows], steps)
+        return whole
+
     def _pieces(
-        self, count: Index, move: Callable[[Value, Index, Index, int, Index], None]
+        self, start: Index, count: Index, move: Callable[[Value, Index, Index, int, Index], None]
     ) -> None:
         """`move` gets the step, the offset in memory, the first lane, lanes and live lanes."""
         lanes, packed = self.layout.lanes, self.layout.packed
         if packed:
             for row in loop(minimum(self.width, self.layout.rows)):
-                for t in loop(count):
+                for t in loop(start, count):
                     move(t, row * self.pitch, row * packed, packed, packed)
             return
         with when(self.width >= lanes):
@@ -108,7 +133,15 @@ class Tile:
             if not self.layout.packed:
                 signal.prefetch((t + SPAN) * step)
 
-        self._pieces(count, move)
+        def turn(rows: list[Pointer], steps: list[Lanes]) -> None:
+            is_live = lane_numbers(INT32.vector(buffer.lanes)) < (
+                self.width * self.layout.packed
+            ).to(INT32)
+            values = transpose([row.load(0, buffer.lanes) for row in rows])
+            for target, value in zip(steps, values, strict=True):
+                target[0] = where(is_live, value, 0.0).to(buffer.type)
+
+        self._pieces(self._squares(buffer, signal, count, direction, turn), count, move)
 
     def write(
         self, buffer: Lanes, signal: Pointer, count: Index, direction: Index = 1, add: bool = False
@@ -121,7 +154,16 @@ class Tile:
             if not self.layout.packed:
                 signal.prefetch((t + SPAN) * step)
 
-        self._pieces(count, move)
+        def turn(rows: list[Pointer], steps: list[Lanes]) -> None:
+            values = transpose([source[0].to(signal.element) for source in steps])
+            if add:
+                values = [
+                    x + row.load(0, buffer.lanes) for x, row in zip(values, rows, strict=True)
+                ]
+            for row, value in zip(rows[::-1], values[::-1], strict=True):
+                row.store(0, value)
+
+        self._pieces(self._squares(buffer, signal, count, direction, turn), count, move)
 
     def write_or_add(
         self, buffer: Lanes, signal: Pointer, count: Value, direction: Value, way: Value
