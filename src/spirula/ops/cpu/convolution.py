@@ -9,7 +9,7 @@ and each line is transformed, multiplied and transformed back while it is in cac
 import ctypes
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from spirula.ops.codegen import (
     HOST,
     INT64,
     Index,
+    Kernel,
     Pointer,
     Type,
     Value,
@@ -30,7 +31,6 @@ from spirula.ops.codegen import (
     kernel,
     local,
     loop,
-    maximum,
     minimum,
     otherwise,
     pointer,
@@ -42,16 +42,17 @@ from spirula.ops.codegen import (
     when,
     where,
 )
+from spirula.ops.cpu import convolution_in_lanes as in_lanes
 from spirula.ops.cpu import runtime, threads, workspace
+from spirula.ops.cpu.blur_windows import MOST_WINDOWS, blur_windows
 from spirula.ops.cpu.complex import Complex, Spectrum
 from spirula.ops.cpu.fft import Transform
-from spirula.ops.cpu.fft_plan import Plan, choose_shape, make_plan
+from spirula.ops.cpu.fft_plan import Plan, choose_points, choose_shape, make_plan
 from spirula.ops.cpu.segments import Segments, find_segments
 
 _PREFETCH_ROWS = 48
 _CYCLES_PER_ELEMENT = 3
 _SHARING = 8  # channels that could be moved in the time lost to cache lines that threads share
-_MOST_WINDOWS = 32
 _GAP = blur.HEAD  # zeros before each line, which also keep lines out of each other's cache sets
 
 
@@ -60,7 +61,8 @@ def _exchange(element: Type, is_read: bool) -> None:
     """Copy `length` rows of a tile of x into `width` lines, or back."""
     x, channels, length = pointer(element), integer(), integer()
     lines, pitch, width, size = pointer(element), integer(), integer(), element.vector().lanes
-    whole = where(width > size // 4, length // size * size, 0)
+    is_narrow = width.equals(channels) & (width <= 4)
+    whole = where(is_narrow | (width > size // 4), length // size * size, 0)
 
     def squares(count: Index) -> None:
         for t in loop(0, whole, size):
@@ -77,10 +79,27 @@ def _exchange(element: Type, is_read: bool) -> None:
                 else:
                     rows.store(i * channels, value, count)
 
-    with when(width.equals(size)):
-        squares(size)
+    def interleaved(count: int) -> None:
+        for t in loop(0, whole, size):
+            if is_read:
+                rows = x.load(t * count, count * size)
+                for i in range(count):
+                    lines.store(i * pitch + t, shuffle(rows, rows, range(i, count * size, count)))
+            else:
+                parts = [lines.load(min(i, count - 1) * pitch + t) for i in range(4)]
+                halves = (shuffle(*parts[i : i + 2], range(2 * size)) for i in (0, 2))
+                picks = [i * size + j for j in range(size) for i in range(count)]
+                x.store(t * count, shuffle(*halves, picks))
+
+    with when(is_narrow):
+        for count in range(1, 5):
+            with when(width.equals(count)):
+                interleaved(count)
     with otherwise():
-        squares(width)
+        with when(width.equals(size)):
+            squares(size)
+        with otherwise():
+            squares(width)
     for block in loop(whole, length, 64):
         for line in loop(width):
             for t in loop(block, minimum(block + 64, length)):
@@ -188,8 +207,9 @@ class _BlurCheck:
     def __init__(self, job: _Job, dtype: torch.dtype) -> None:
         self._job, self._floors = job, blur.floors(dtype)
         self._gains, self._inputs = local(FLOAT64, job.lanes), local(FLOAT64, job.lanes)
-        self._sums, self._sum = local(FLOAT64, _MOST_WINDOWS), local(FLOAT64, 1)
+        self._sums, self._sum = local(FLOAT64, MOST_WINDOWS), local(FLOAT64, 1)
         self._noise, self.is_sharp = variable(constant(0, FLOAT64)), variable(job.ways > 0)
+        self._windows = variable(0)
 
     def _energy(self, x: Pointer, length: Value) -> Value:
         _energy(self._job.element)(x, length, self._sum)
@@ -200,7 +220,7 @@ class _BlurCheck:
 
     def start(self) -> None:
         self._noise.set(0)
-        self._sums.store(0, constant(0, FLOAT64.vector(_MOST_WINDOWS)))
+        self._sums.store(0, constant(0, FLOAT64.vector(MOST_WINDOWS)))
 
     def add_taps(self, line: Value, channel: Value) -> None:
         job, self._gains[line] = self._job, 0
@@ -214,32 +234,21 @@ class _BlurCheck:
         self._inputs[line] = self._energy(x, length) * self._gains[line]
 
     def add_output(self, line: Value, y: Pointer, length: Value) -> None:
-        start, window = variable(0), variable(0)
         total, least = variable(self._inputs[line]), variable(constant(math.inf, FLOAT64))
-        for _ in loop(_MOST_WINDOWS):
-            with when(start.get() < length):
-                widest = maximum(blur.HEAD, length // blur.PARTS)
-                stop = minimum(maximum(blur.HEAD, start.get() * blur.GROWTH), start.get() + widest)
-                stop = where(length - stop < blur.HEAD, length, stop)
-                energy = self._energy(y + start.get(), stop - start.get())
-                mean = energy / (stop - start.get()).to(FLOAT64)
-                self._sums[window.get()] = self._sums[window.get()] + mean
-                total += energy
-                least.set(minimum(mean, least.get()))
-                start.set(stop)
-                window += 1
+        for window, start, stop in blur_windows(length):
+            energy = self._energy(y + start, stop - start)
+            mean = energy / (stop - start).to(FLOAT64)
+            self._sums[window] = self._sums[window] + mean
+            total += energy
+            least.set(minimum(mean, least.get()))
+            self._windows.set(window + 1)
         noise = total.get() / length.to(FLOAT64)
         self._noise += noise
         self._require((noise * self._floors[1] <= least.get()) & (noise < math.inf))
-        self._sums[window.get()] = math.inf
 
     def finish(self) -> None:
-        is_open = variable(self._job.ways > 0)
-        for window in loop(_MOST_WINDOWS):
-            is_open.set(is_open.get() & (self._sums[window] < math.inf))
-            self._require(
-                ~is_open.get() | (self._noise.get() * self._floors[0] <= self._sums[window])
-            )
+        for window in loop(self._windows.get()):
+            self._require(self._noise.get() * self._floors[0] <= self._sums[window])
 
 
 @kernel
@@ -310,16 +319,24 @@ def _convolve_backward(dtype: torch.dtype) -> None:
 
 
 class _Schedule(NamedTuple):
+    kernels: list[Callable[[torch.dtype], Kernel]]  # forward and backward
     plans: list[Plan]  # for real lines, and for taps
     jobs: list[tuple[int, int, int, int]]  # a range of segments, and one of channels
     space: list[int]  # the bytes that a job needs, forward and backward
 
 
 @functools.lru_cache(maxsize=32)
-def _schedule(rows: int, longest: int, channels: int, dtype: torch.dtype, count: int) -> _Schedule:
+def _schedule(
+    rows: int, longest: int, time: int, channels: int, dtype: torch.dtype, count: int
+) -> _Schedule:
     """`count` threads split the channels or the rows, whichever leaves less to the busiest."""
     lanes = HOST.vector_bytes // dtype.itemsize
-    size, columns = choose_shape(longest, min(channels, lanes), dtype)
+    is_in_lanes = in_lanes.is_faster(rows, longest, time, channels, lanes, count)
+    size, columns = (
+        (choose_points(longest), lanes)
+        if is_in_lanes
+        else choose_shape(longest, min(channels, lanes), dtype)
+    )
     by_rows = [(*span, 0, channels) for span in threads.split(rows, count)]
     unit = lanes if channels >= 4 * count * lanes else columns
     by_channels = [(0, rows, *span) for span in threads.split(channels, count, unit)]
@@ -331,12 +348,17 @@ def _schedule(rows: int, longest: int, channels: int, dtype: torch.dtype, count:
         return (last - first + 0.7) * (high - low + moved / 4)
 
     jobs = min(by_channels, by_rows, key=lambda jobs: max(map(cost, jobs)))
+    if is_in_lanes:
+        plans = [make_plan(size, 1, dtype, math.pi / 2, real, True) for real in (True, False)]
+        space = in_lanes.space(size, time)
+        return _Schedule([in_lanes.convolve, in_lanes.convolve_backward], plans, jobs, [space] * 2)
     widest = max(high - low for _, _, low, high in jobs)
     lines = max(columns, lanes if widest > lanes // 4 else lanes // 4)
     kept = -(-min(lanes, widest) // columns) if rows > 1 else 1
     terms = lines * (size + _GAP) + (1 + kept) * 2 * (columns * size + lanes)
     plans = [make_plan(size, columns, dtype, math.pi / 2, real) for real in (True, False)]
-    return _Schedule(plans, jobs, [(_GAP + copies * terms) * dtype.itemsize for copies in (1, 2)])
+    spaces = [(_GAP + copies * terms) * dtype.itemsize for copies in (1, 2)]
+    return _Schedule([_convolve, _convolve_backward], plans, jobs, spaces)
 
 
 def _groups(
@@ -353,7 +375,7 @@ def _groups(
         groups = [(int(group[:, 1].max()), group) for group in alike]
     for longest, group in groups:
         count = threads.threads_for(_CYCLES_PER_ELEMENT * (len(group) + 1) * longest * channels)
-        yield group, _schedule(len(group), longest, channels, x.dtype, count)
+        yield group, _schedule(len(group), longest, time, channels, x.dtype, count)
 
 
 def _run(
@@ -361,7 +383,7 @@ def _run(
 ) -> None:
     """`results` has an address for each job."""
     x, is_backward = signals[0], len(signals) == 3
-    code, (_, time, channels) = (_convolve_backward if is_backward else _convolve)(x.dtype), x.shape
+    code, (_, time, channels) = schedule.kernels[is_backward](x.dtype), x.shape
     sizes = taps.numel() // (time * channels), channels, time, group.ctypes.data
     shared = *map(runtime.dense, (*signals, taps)), *sizes, *[plan.table for plan in schedule.plans]
     jobs = [(result, *job) for result, job in zip(results, schedule.jobs, strict=True)]

@@ -26,7 +26,7 @@ from spirula.ops.codegen import (
     when,
     where,
 )
-from spirula.ops.codegen.activations import sigmoid, tanh
+from spirula.ops.codegen.activations import clamp, sigmoid, tanh
 from spirula.ops.cpu import runtime, threads, workspace
 from spirula.ops.cpu.lanes import WIDE, Lanes, absolute_sum, add_sliding, dot
 from spirula.ops.reference.filters import (
@@ -99,7 +99,10 @@ def step_up(raw_type: torch.dtype, logit_type: torch.dtype, has_tail: bool) -> N
             result = up.spare[0]
             for j in loop(order):
                 result[j] = where(j < REFLECTIONS, up.head[j + 1], 0.0)
-            add_sliding(result, order, up.head, up.tail, REFLECTIONS + 1)
+            for j in loop(0, order, result.block):  # each block skips the zeros around the tail
+                low = maximum(0, REFLECTIONS + 1 - result.block - j) & -result.group
+                terms = minimum(REFLECTIONS + 1, order - j) - low
+                add_sliding(result + j, result.block, up.head + low, up.tail + (j + low), terms)
         result.scatter(a + first * order, count, order)
 
 
@@ -158,7 +161,7 @@ def _unshrink(up: _StepUp, dw: Lanes, order: Value) -> Value:
     on_all = where(up.total.equals(0.0), 0.0, -pull / up.total)
     on_tail = on_all + tail_pull * (slope - up.gain) / up.size * up.shrink
     for j in loop(order):
-        sign, is_head = up.raw[j] / (abs(up.raw[j]) + 1e-300), j < up.steps
+        sign, is_head = clamp(up.raw[j] * 1e300, -1.0, 1.0), j < up.steps
         scale = where(is_head, up.shrink, up.shrink * up.gain)
         dw[j] = dw[j] * scale + sign * where(is_head, on_all, on_tail)
     return where(up.logit < BUDGET_FLOOR, 0.0, pull * BUDGET_SLOPE * (1.0 - up.share))

@@ -50,6 +50,11 @@ def _radices(count: int) -> list[int]:
     return found
 
 
+def _passes(count: int) -> float:
+    """The cost of `_radices`. Memory bounds those up to 4, and registers the higher ones."""
+    return sum(1 if radix <= 4 else 1.5 if HOST.registers > 16 else 2 for radix in _radices(count))
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_shape(length: int, channels: int, dtype: torch.dtype) -> tuple[int, int]:
     """The cheapest (size, columns) for `channels` columns of at least `length` points."""
@@ -64,7 +69,7 @@ def choose_shape(length: int, channels: int, dtype: torch.dtype) -> tuple[int, i
             continue
         while columns < min(lanes, channels) and columns * vectors <= _FIRST_LEVEL_CACHE // 8:
             columns *= 2
-        cost = -(-channels // columns) * columns * vectors * (len(_radices(vectors)) + 5)
+        cost = -(-channels // columns) * columns * vectors * (_passes(vectors) + 5)
         options.append((cost, vectors * lanes, columns))
     return min(options)[1:]
 
@@ -79,7 +84,7 @@ def can_split(vectors: int) -> bool:
 def choose_points(least: int) -> int:
     """The cheapest size for a transform in lanes."""
     sizes = (2**two * odd for two in range(1, least.bit_length() + 1) for odd in _ODD_PARTS)
-    return min((n for n in sizes if n >= least), key=lambda n: n * (len(_radices(n)) + 5))
+    return min((n for n in sizes if n >= least), key=lambda n: n * (_passes(n) + 3))
 
 
 def chirp(size: int, steps: NDArray[Any]) -> NDArray[Any]:

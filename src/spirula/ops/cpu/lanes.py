@@ -33,7 +33,7 @@ WIDE = FLOAT64.vector().lanes
 class Lanes:
     """A buffer (terms, lanes), indexed by term. `buffer + t` starts t terms later."""
 
-    def __init__(self, memory: Pointer, lanes: int = WIDE, step: int = 1) -> None:
+    def __init__(self, memory: Pointer, lanes: int = WIDE, step: Index = 1) -> None:
         self.memory, self.lanes, self._step = memory, lanes, step
         self.type = memory.element.vector(lanes)
         self.zero = constant(0, self.type)
@@ -87,6 +87,8 @@ def _turn(own: Type, element: Type, is_read: bool) -> None:
         for first in loop(0, terms, size):
             t = minimum(first, terms - size)
             lines, square = [rows + (start * terms + t) for start in starts], buffer + t
+            for at in range(0, size * size, 64 // element.size):
+                rows.prefetch((terms + first) * size + at)  # the rows that come next
             if is_read:
                 for i, value in enumerate(transpose([x.load(0, size).to(own) for x in lines])):
                     square[i] = where(lane_numbers(buffer.type) <= last.to(own), value, 0.0)

@@ -102,7 +102,7 @@ class _Memory:
 
 def dense(tensor: Tensor) -> Tensor:
     """The tensor, or a copy if its memory does not hold its values in order."""
-    return tensor.contiguous().resolve_neg()
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
 def array(tensor: Tensor) -> Array:
