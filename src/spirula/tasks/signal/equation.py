@@ -11,11 +11,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import scipy.linalg
+from threadpoolctl import threadpool_limits
 
 from spirula import ops
 from spirula.ops import Array
 
 _PATIENCE = 10  # times that the damping may rise in one step
+
+# NumPy, SciPy and torch each have their own threads, which only hinder each other on small jobs.
+on_one_thread = threadpool_limits.wrap(limits=1, user_api="blas")
 
 
 class Piece(NamedTuple):

@@ -57,6 +57,7 @@ def linear_baseline(model: SignalModel) -> SignalModel | None:
     return model if model.is_linear else model.baseline
 
 
+@fitting.on_one_thread
 def fit_linear(runs: Runs, dead_time: int | None = None) -> Linear:
     """Transfer functions to each output, whose orders and delays do best on the validation rows."""
     return min(fit_delays(runs, dead_time), key=lambda found: found.error)

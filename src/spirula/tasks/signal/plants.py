@@ -12,7 +12,7 @@ from spirula.models import SignalModel
 from spirula.models.plant import Plant, curved
 from spirula.ops import Array
 from spirula.tasks.signal import linear
-from spirula.tasks.signal.equation import Equation, Piece, all_misses
+from spirula.tasks.signal.equation import Equation, Piece, all_misses, on_one_thread
 from spirula.tasks.signal.feedback import fit_feedback
 from spirula.tasks.signal.runs import Runs
 
@@ -21,6 +21,7 @@ _AUDIO_MEMORY = 0.025  # seconds
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 64, 1 << 14
 
 
+@on_one_thread
 def fit_plants(runs: Runs, dead_time: int | None, **description: Any) -> list[SignalModel]:
     """Linear models with and without a dead time, and any with curves or feedback that do better.
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from spirula.models import SignalModel
 from spirula.ops import Array
+from spirula.tasks.signal.equation import on_one_thread
 
 _LONGEST_PAST, _PAST_ROWS = 2048, 1 << 17  # of one run, and of all that are searched together
 
@@ -29,6 +30,7 @@ def infer_start(model: SignalModel, u: Array, y: Array) -> Start:
     return Start(pasts[0], offsets[0])
 
 
+@on_one_thread
 @torch.inference_mode(False)
 @torch.enable_grad()
 def infer_starts(model: SignalModel, u: Array, y: Array) -> Start:
