@@ -2,7 +2,7 @@
 
 The recording is of a Marshall JVM410H, by Miklanek, Wright, Välimäki and Schimmel (2023). A rival
 gets the rows, the loss and the schedule that `fit signal` uses, and keeps its best weights on the
-same validation rows. Times are the processor's, on one thread, so other work does not change them.
+same validation rows. Give it the seconds that `fit signal` took, on an otherwise idle machine.
 """
 
 import copy
@@ -82,8 +82,8 @@ def fit_rival(model: nn.Module, runs: Runs, seconds: float, soap: bool, rate: fl
 
     spent = 0.0  # without the validations, though `fit signal` pays for its own
     for stop in np.linspace(0, seconds, VALIDATIONS + 1)[1:]:
-        start = time.process_time() - spent
-        while (spent := time.process_time() - start) < stop:
+        start = time.monotonic() - spent
+        while (spent := time.monotonic() - start) < stop:
             for group in optimizer.param_groups:
                 group["lr"] = rate * rise_and_fall(spent / seconds)
             places = torch.randint(len(x), (model.batch_size,)).tolist()
@@ -139,13 +139,12 @@ def main(
     nam: a Python file whose a2(full) builds Neural Amp Modeler's networks.
     test: score the test clips. Leave it off while choosing settings.
     """
-    torch.set_num_threads(1)
-    train, start = data / "train", time.process_time()
+    train, start = data / "train", time.monotonic()
     if rival is None:
         sizes = {"blocks": blocks, "state_size": state_size}
         options = FitSignal(train / "dry", target=train / "wet", out=out, seed=seed, **sizes)
         predict = model = fit_signal(options)
-        weights, figures = model.networks.parameters(), {"seconds": time.process_time() - start}
+        weights, figures = model.networks.parameters(), {"seconds": time.monotonic() - start}
     else:
         out.mkdir(parents=True)
         torch.manual_seed(seed)

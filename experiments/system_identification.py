@@ -73,10 +73,10 @@ def main(
     data: a folder with a sub-folder for each record, holding its files as published.
     """
     (name, u, y, rows), tests = RECORDS[record]
-    folder, start = data / record, time.process_time()
+    folder, start = data / record, time.monotonic()
     budget = {"minutes": minutes, "seed": seed, "resume": resume}
     model = fit_signal(FitSignal(folder / name, (u,), (y,), rows, out=out, **budget))
-    figures = {"processor seconds": round(time.process_time() - start)}
+    figures = {"seconds": round(time.monotonic() - start)}
     for test, (name, *selection) in tests.items():
         figures[test] = score(model, record, folder / name, *selection)
     print(json.dumps(figures))

@@ -18,7 +18,7 @@ from spirula.tasks.signal.runs import Runs
 
 _REACH = 2.0  # times the largest v on the record; further out, a loop's curve is flat
 _AUDIO_MEMORY = 0.025  # seconds
-_SHORTEST_MEMORY, _LONGEST_MEMORY = 64, 1 << 14
+_SHORTEST_MEMORY, _LONGEST_MEMORY = 128, 1 << 14
 
 
 @on_one_thread

@@ -20,6 +20,7 @@ from spirula.tasks.signal.runs import Runs
 _DEFAULT_WORK, _WORK_A_MINUTE, _WORK_A_STEP = 4e11, 6e11, 7e6
 _ROWS_A_STEP, _SHORTEST_WINDOW = 2048, 256
 _SAMPLES_FOR_EACH_ORDER = 200
+_AUDIO_BLOCKS = 3, 6  # a plug-in runs beside many others, so the smaller is tried first
 _SMOOTH = 16  # rows to an independent input sample, past which numerators learn more slowly
 
 
@@ -53,31 +54,36 @@ def propose(runs: Runs, plant: SignalModel, options: FitSignal) -> list[Recipe]:
         recipe = dataclasses.replace(
             recipe, memory=options.window, batch_size=batch_size, state_size=order
         )
+    if runs.is_audio:
+        recipes = [dataclasses.replace(recipe, blocks=blocks) for blocks in _AUDIO_BLOCKS]
+    else:
+        kinds: tuple[Activation, ...] = "glu", "tanh"
+        recipes = [
+            dataclasses.replace(recipe, activation=activation, has_plant=has_plant)
+            for activation in kinds
+            for has_plant in (True, False)
+        ]
+    rows = runs.rows + len(runs.x) * memory
+    return list(dict.fromkeys(_completed(recipe, options, rows) for recipe in recipes))
+
+
+def _completed(recipe: Recipe, options: FitSignal, rows: int) -> Recipe:
+    """With the options that are given, and as many steps as the budget has work for."""
     names = "width", "blocks", "state_size", "members", "window", "batch_size", "ceiling"
     given = {name: getattr(options, name) for name in (*names, "learning_rate")}
     recipe = dataclasses.replace(recipe, **{k: x for k, x in given.items() if x is not None})
-
-    rows = min(recipe.batch_size * recipe.window, runs.rows + len(runs.x) * memory)
+    rows = min(rows, recipe.batch_size * recipe.window)
     products = recipe.blocks * recipe.width * (2 * recipe.width + recipe.state_size)
     work = (options.minutes or 0) * _WORK_A_MINUTE or _DEFAULT_WORK
     steps = options.steps or math.ceil(work / (_WORK_A_STEP + rows * products))
-    recipe = dataclasses.replace(
+    return dataclasses.replace(
         recipe, steps=steps, memory=max(recipe.memory, 2 * recipe.state_size)
     )
-    if runs.is_audio:
-        return [recipe]
-    kinds: tuple[Activation, ...] = "glu", "tanh"
-    return [
-        dataclasses.replace(recipe, activation=activation, has_plant=has_plant)
-        for activation in kinds
-        for has_plant in (True, False)
-    ]
 
 
 def _for_audio(memory: int) -> Recipe:
-    """One small network, as it must run in real time beside many others."""
     window = max(memory, _SHORTEST_WINDOW)
-    return Recipe(8, memory, window, max(2, 2 * _ROWS_A_STEP // window), blocks=4)
+    return Recipe(8, memory, window, max(2, 2 * _ROWS_A_STEP // window))
 
 
 def _for_record(runs: Runs, plant: SignalModel) -> Recipe:

@@ -72,7 +72,9 @@ def fit_runs(
         return SignalTask(model, recipe, record, validation)
 
     tried: list[SignalModel] = []
-    if recipe is None:
+    if recipe is None and record.is_audio:
+        recipe = trials.choose_cheapest(propose(record, plant, options), make_task, options)
+    elif recipe is None:
         recipes = propose(record, plant, options)
         recipe, tried = trials.choose(recipes, make_task, record.rows, options)
     task = make_task(recipe)

@@ -17,7 +17,10 @@ from spirula.training.devices import choose_device
 from spirula.training.runner import Step
 
 _SHARE = 1 / 3  # of the training's steps, that the trials may take besides
-_FEWEST_STEPS, _FIRST_EPOCHS, _GROWTH = 100, 20, 3
+_FEWEST_STEPS, _GROWTH = 100, 3
+_FIRST_EPOCHS, _SAFE_EPOCHS = 20, 500  # of the first round, and of a member if no round overfits
+_MOST_AUDIO_STEPS = 4000
+_GOOD_ESR = 0.02  # after a trial. The full training more than halves it, and NAM calls 0.01 great.
 _MOST_MEMBERS, _MOST_TRIAL_MEMBERS = 8, 3
 
 
@@ -41,7 +44,8 @@ def choose(
     """
     first = recipes[0]
     spare = int(_SHARE * first.steps)
-    steps = max(_FEWEST_STEPS, _FIRST_EPOCHS * rows // (first.batch_size * first.window))
+    epoch = rows / (first.batch_size * first.window)  # in steps
+    steps = max(_FEWEST_STEPS, int(_FIRST_EPOCHS * epoch))
     steps = min(steps, spare // len(recipes))
     if len(recipes) == 1 or steps < _FEWEST_STEPS:
         return first, []
@@ -62,11 +66,28 @@ def choose(
             break
         steps *= _GROWTH
     best = min(trials, key=lambda trial: trial.error)
-    enough = best.steps * (1 if best.steps < trials[-1].steps else _GROWTH**2)
+    overfits = best.steps < trials[-1].steps
+    enough = best.steps if overfits else max(_GROWTH**2 * best.steps, int(_SAFE_EPOCHS * epoch))
     members = options.members or int(np.clip(first.steps // enough, 1, _MOST_MEMBERS))
     is_enough = members * enough < first.steps / 2 and not (options.steps or options.minutes)
     steps = members * enough if is_enough else first.steps
     return dataclasses.replace(best.recipe, members=members, steps=steps), [best.model.cpu()]
+
+
+def choose_cheapest(
+    recipes: Sequence[Recipe], make_task: Callable[[Recipe], SignalTask], options: FitSignal
+) -> Recipe:
+    """For audio, the first recipe that is on its way to a very good model, or else the best."""
+    steps = min(_MOST_AUDIO_STEPS, int(_SHARE * recipes[-1].steps / len(recipes)))
+    if len(recipes) == 1 or steps < _FEWEST_STEPS:
+        return recipes[0]
+    errors = []
+    for recipe in recipes:
+        task = make_task(dataclasses.replace(recipe, members=1, steps=steps))
+        errors.append(processes.agree(_try(task, options)))
+        if errors[-1] ** 2 < _GOOD_ESR:
+            break
+    return recipes[int(np.argmin(errors))]
 
 
 def _try(task: SignalTask, options: FitSignal) -> float:
