@@ -7,8 +7,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from spirula.compiler import graph as nodes
-from spirula.compiler.graph import Array, Cast, Concat, Constant, Graph, Input, Map, Node, Select
-from spirula.compiler.loops import attention, feedback, filters, recurrent, stepwise
+from spirula.compiler.graph import (
+    Array,
+    Cast,
+    Concat,
+    Constant,
+    Graph,
+    Input,
+    Linear,
+    Map,
+    Node,
+    Select,
+)
+from spirula.compiler.loops import attention, feedback, filters, linear, recurrent, stepwise
 from spirula.compiler.loops.machine import Machine, Routine, View, padded
 from spirula.ops.codegen import Kernel, Type, type_of
 
@@ -16,7 +27,7 @@ ROUTINES: dict[type[Node], type[Routine[Any]]] = {
     Select: stepwise.SelectRoutine,
     nodes.Reduce: stepwise.ReduceRoutine,
     nodes.Normalize: stepwise.NormalizeRoutine,
-    nodes.Linear: stepwise.LinearRoutine,
+    Linear: linear.LinearRoutine,
     nodes.Embedding: stepwise.EmbeddingRoutine,
     nodes.Delay: filters.DelayRoutine,
     nodes.Filter: filters.FilterRoutine,
@@ -26,6 +37,7 @@ ROUTINES: dict[type[Node], type[Routine[Any]]] = {
     nodes.Attention: attention.AttentionRoutine,
 }
 _LONGEST_FUSED = 48  # operations
+_WIDEST_FUSED = 64  # channels; beside a wider product, a pass over its outputs costs nothing
 
 
 def has_loops(node: Node) -> bool:
@@ -78,7 +90,6 @@ Argument = Slot | Weights | Memories | Scores | Outside
 class Call(NamedTuple):
     kernel: Kernel
     arguments: list[Argument]  # the count of steps follows them
-    origin: str
 
 
 class Plan:
@@ -96,10 +107,10 @@ class Plan:
         live = self._live_nodes()
         self._slots = self._assign_slots(live)
         for i, node in enumerate(graph.inputs):
-            self._copy(Outside(i), ports[i], self._slots[node], self._view(node), node)
+            self._copy(Outside(i), ports[i], self._slots[node], self._view(node))
         self._emit([node for node in live if not isinstance(node, Input | Constant)])
         for i, node in enumerate(self._outputs, len(graph.inputs)):
-            self._copy(self._argument(node), self._view(node), Outside(i), ports[i], node)
+            self._copy(self._argument(node), self._view(node), Outside(i), ports[i])
         self._share_arrays()
 
     def weights(self, graph: Graph) -> list[dict[str, Array]]:
@@ -156,10 +167,10 @@ class Plan:
         self.packers.append((self._places[node], packer))
         return Weights(len(self.packers) - 1)
 
-    def _copy(self, x: Argument, source: View, y: Argument, target: View, node: Node) -> None:
+    def _copy(self, x: Argument, source: View, y: Argument, target: View) -> None:
         is_exact = isinstance(x, Outside) or isinstance(y, Outside)
         code = stepwise.copy(self.machine, source, target, is_exact)
-        self.calls.append(Call(code, [x, y], "" if is_exact else node.origin))
+        self.calls.append(Call(code, [x, y]))
 
     def _is_view(self, node: Node) -> bool:
         source = self._slots.get(node.inputs[0])
@@ -179,7 +190,7 @@ class Plan:
             if not goes_on:
                 self._emit_fused(fused)
                 fused = []
-            if is_elementwise:
+            if is_elementwise or (isinstance(node, Linear) and 1 < node.width <= _WIDEST_FUSED):
                 fused.append(node)
             elif isinstance(node, Concat):
                 self._emit_concat(node)
@@ -188,28 +199,43 @@ class Plan:
         self._emit_fused(fused)
 
     def _emit_fused(self, fused: list[Node]) -> None:
-        """Functions of each channel alone share one loop, and only needed values are stored."""
-        if not fused:
+        """Functions of each channel alone share one loop, and only needed values are stored.
+
+        If they follow a narrow linear layer and leave one value, that is the layer's own loop.
+        """
+        kept = [
+            n for n in fused if n in self._outputs or any(x not in fused for x in self._readers[n])
+        ]
+        head = [node for node in fused[:1] if isinstance(node, Linear)]
+        maps = fused[len(head) :]
+        if head and not (maps and kept == maps[-1:] and len({n.dtype for n in fused}) == 1):
+            self._emit_routine(head[0])
+            self._emit_fused(maps)
             return
-        sources = list(dict.fromkeys(x for node in fused for x in node.inputs if x not in fused))
-        places = {node: i for i, node in enumerate([*sources, *fused])}
+        if not maps:
+            return
+        sources = list(dict.fromkeys(x for node in maps for x in node.inputs if x not in fused))
+        places = {node: i for i, node in enumerate([*head, *sources, *maps])}
         operations = tuple(
             stepwise.Operation(
                 node.function if isinstance(node, Map) else "cast",
                 type_of(node.dtype),
                 tuple(places[x] for x in node.inputs),
             )
-            for node in fused
+            for node in maps
         )
-        kept = [
-            n for n in fused if n in self._outputs or any(x not in fused for x in self._readers[n])
-        ]
-        targets = tuple((places[node], self._view(node)) for node in kept)
-        code = stepwise.elementwise(
-            self.machine, tuple(map(self._view, sources)), operations, targets
-        )
-        origin = ", ".join(dict.fromkeys(one.function for one in operations))
-        self.calls.append(Call(code, [self._argument(x) for x in (*sources, *kept)], origin))
+        views, arguments = tuple(map(self._view, sources)), [*map(self._argument, sources)]
+        if head:
+            x, y = head[0].inputs[0], kept[0]
+            routine = linear.LinearRoutine(head[0], self.machine, self._view(x), self._view(y))
+            code = linear.linear(self.machine, routine.x, routine.y, views, operations)
+            weights = self._pack(head[0], routine.weights)
+            arguments = [self._argument(x), self._slots[y], weights, *arguments]
+        else:
+            targets = tuple((places[node], self._view(node)) for node in kept)
+            code = stepwise.elementwise(self.machine, views, operations, targets)
+            arguments += map(self._argument, kept)
+        self.calls.append(Call(code, arguments))
 
     def _emit_concat(self, node: Node) -> None:
         column = 0
@@ -217,7 +243,7 @@ class Plan:
             if column or not self._is_view(node):
                 target = self._view(node)._replace(width=part.width)
                 slot = Slot(self._slots[node].buffer, column)
-                self._copy(self._argument(part), self._view(part), slot, target, node)
+                self._copy(self._argument(part), self._view(part), slot, target)
             column += part.width
 
     def _emit_routine(self, node: Node) -> None:
@@ -234,7 +260,7 @@ class Plan:
             arguments.append(Memories(routine))
         if isinstance(node, nodes.Attention):
             arguments.append(Scores())
-        self.calls.append(Call(routine.kernel(), arguments, node.origin))
+        self.calls.append(Call(routine.kernel(), arguments))
 
     def _share_arrays(self) -> None:
         used = [[x.buffer for x in call.arguments if isinstance(x, Slot)] for call in self.calls]
