@@ -49,6 +49,17 @@ def _replaced(graph: Graph, new: Mapping[Node, Node]) -> Graph:
     return rewrite(graph, lambda node: new.get(node, node))
 
 
+def before_widening(output: Node) -> Node:
+    """An output is float64 only so that it is rounded once, which its runner may do itself."""
+    is_cast = isinstance(output, Cast) and output.inputs[0].dtype.is_floating_point
+    return output.inputs[0] if is_cast and output.dtype == torch.float64 else output
+
+
+def without_widening(graph: Graph) -> Graph:
+    outputs = [before_widening(node) for node in graph.outputs]
+    return replace(without_dead_nodes(replace(graph, outputs=outputs)), names=graph.names)
+
+
 def narrow_safe_filters(graph: Graph, fewest_terms: int = 0) -> Graph:
     """Run in float32 those filters of a float32 signal that are well enough conditioned for it.
 

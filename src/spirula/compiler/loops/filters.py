@@ -226,20 +226,24 @@ def _long_filter(
                 moved = _follow(levels + j, read(w, order + _ROOM - 1))[1] if levels else 0
                 for k in loop(order, name="k"):
                     w.store(k * lanes, flushed(read(w, k + _ROOM) - moved))
-            for i in range(block):
-                w.store((at + (order + i)) * lanes, zero)
             firsts = (read(a, order + i) * read(levels + j, 0) if levels else zero for i in (1, 2))
             outputs, feedback = ([variable(first, "sum") for _ in range(block)] for first in firsts)
-            for k in loop(order, name="k"):
+
+            def add_lag(lag: Index, count: int) -> None:
                 forward, backward, oldest = (
-                    read(b, order - k),
-                    read(a, order - k),
-                    w + (at + k) * lanes,
+                    read(b, lag),
+                    read(a, lag),
+                    w + (at + order - lag) * lanes,
                 )
-                for i in range(block):
+                for i in range(count):
                     past = read(oldest, i)
                     outputs[i] += forward * past
                     feedback[i] += backward * past
+
+            for k in loop(order - block + 1, name="k"):
+                add_lag(order - k, block)
+            for lag in range(block - 1, 0, -1):  # it reaches the history from the first steps only
+                add_lag(lag, lag)
             return [total.get() for total in outputs], [total.get() for total in feedback]
 
         def finish(t: Value, at: Value, output: Value, feedback: Value) -> Value:

@@ -21,6 +21,7 @@ from spirula.compiler.graph import (
 )
 from spirula.compiler.loops import attention, feedback, filters, linear, recurrent, stepwise
 from spirula.compiler.loops.machine import Machine, Routine, View, padded
+from spirula.compiler.passes import before_widening
 from spirula.ops.codegen import Kernel, Type, type_of
 
 ROUTINES: dict[type[Node], type[Routine[Any]]] = {
@@ -102,7 +103,7 @@ class Plan:
         self.arrays: list[Buffer] = []
         self._graph, self._places = graph, {node: i for i, node in enumerate(graph.nodes)}
         self._constants: dict[Node, Weights] = {}
-        self._outputs = [_before_cast(node) for node in graph.outputs]
+        self._outputs = [before_widening(node) for node in graph.outputs]
         self._readers: dict[Node, list[Node]] = defaultdict(list)
         live = self._live_nodes()
         self._slots = self._assign_slots(live)
@@ -285,8 +286,3 @@ class Plan:
 
 def _constant(width: int, node: Constant) -> dict[str, Array]:
     return {"constant": padded(node.value, width)}
-
-
-def _before_cast(node: Node) -> Node:
-    is_widened = isinstance(node, Cast) and node.inputs[0].dtype.is_floating_point
-    return node.inputs[0] if is_widened and node.dtype.itemsize == 8 else node

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spirula.compiler import passes
-from spirula.compiler.graph import Array, Convolution, Filter, Graph, Node, State
+from spirula.compiler.graph import Array, Cast, Convolution, Filter, Graph, Node, State
 from spirula.compiler.loops.plan import has_loops
 from spirula.compiler.targets import Runner
 from spirula.compiler.targets.cpu import Program
@@ -39,6 +39,11 @@ def _is_long(node: Node) -> bool:
     return isinstance(node, Filter) and node.order > _HIGHEST_ORDER
 
 
+def _place_in_prefill(node: Node) -> Place:
+    """In torch, a cast to the type that an input came in copies nothing."""
+    return node if _is_long(node) else "torch" if isinstance(node, Cast) else "loops"
+
+
 class Prefilling(Program):
     """A program with filters of a high order. For a long block, it lends its state to FFTs."""
 
@@ -46,9 +51,7 @@ class Prefilling(Program):
 
     def __init__(self, graph: Graph, batch_size: int) -> None:
         super().__init__(graph, batch_size)
-        self._stages = Staged(
-            graph, 1, lambda x: x if _is_long(x) else "loops", torch.device("cpu")
-        )
+        self._stages = Staged(graph, 1, _place_in_prefill, torch.device("cpu"))
 
     def __call__(self, inputs: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
         if inputs[0].shape[1] <= self.longest_block:
@@ -69,9 +72,9 @@ class Staged:
     def __init__(
         self, graph: Graph, batch_size: int, place_of: Callable[[Node], Place], device: torch.device
     ) -> None:
-        self._graph, self._place_of = graph, place_of
+        self._graph, self._place_of = passes.without_widening(graph), place_of
         self._stages: list[tuple[list[Node], list[Node], Runner]] = []
-        for place, inputs, outputs, part in passes.split(graph, place_of):
+        for place, inputs, outputs, part in passes.split(self._graph, place_of):
             runner: Runner
             if isinstance(place, Node):
                 runner = (FftFilter if isinstance(place, Filter) else OnlineConvolution)(
@@ -105,6 +108,6 @@ class Staged:
             runner.set_state(state, batch_size)
 
     def update(self, graph: Graph) -> None:
-        stages = passes.split(graph, self._place_of)
+        stages = passes.split(passes.without_widening(graph), self._place_of)
         for runner, stage in zip(self._runners, stages, strict=True):
             runner.update(stage.graph)
