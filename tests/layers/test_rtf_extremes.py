@@ -31,6 +31,16 @@ def test_a_late_loud_passage_leaves_each_prefix_exact(name, order, level):
         assert_near(y[:, :stop], expected[:, :stop], 1e-4)
 
 
+@pytest.mark.parametrize("loud", [slice(None), 21], ids=["all", "one"])
+@pytest.mark.parametrize("level", [30, 1e3, 1e5, 1e30])
+def test_the_same_with_a_channel_in_each_lane(loud, level):
+    layer, x = trained(RTF(32, 70, 500)), torch.randn(2, 500, 32)
+    x[1, 400:, loud] *= level
+    y, expected = layer(x), layer.chunk(x.double(), layer.init_state(2))[0]
+    for stop in (1, 20, 400, 401):
+        assert_near(y[1, :stop], expected[1, :stop], 1e-4)
+
+
 def test_gradients_before_a_late_loud_passage():
     layer, x = trained(RTF(3, 70, 500)), torch.randn(1, 500, 3)
     x[:, 400:] *= 1e12
@@ -48,6 +58,13 @@ def test_a_high_pass_on_a_large_offset(name, spare):
     with backend(name):
         for y in (layer(x), Stream(layer).chunk(x)):
             assert_near(y[0, 1000:, 0], lfilter(b, a, x)[1000:], 1e-4)
+
+
+def test_many_high_passes_on_a_large_offset():
+    b, a = (np.tile(np.pad(terms, (0, 70)), (16, 1)) for terms in HIGH_PASS)
+    x = 101325 + torch.randn(1, 2000, 16)
+    expected = scipy.signal.lfilter(*HIGH_PASS, x.double(), axis=1)
+    assert_near(RTF.from_coefficients(b, a, 2000)(x)[:, 1000:], expected[:, 1000:], 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

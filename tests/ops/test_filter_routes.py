@@ -7,8 +7,9 @@ import torch
 from helpers import against_the_reference, random_masks, trained
 
 from spirula import RTF, ops
-from spirula.ops.cpu import from_rest
+from spirula.ops.cpu import convolution, convolution_in_lanes, folded_in_lanes, from_rest
 from spirula.ops.cpu import threads as launcher
+from spirula.ops.cpu.lanes import WIDE
 
 
 def compare(layer, x, *masks, tolerance=2e-5):
@@ -53,6 +54,59 @@ def test_both_routes_on_threads(shape, options, padded, resets, recurs, threads,
         random_masks(*shape[:2], padded, resets),
     )
     assert compare(layer, torch.randn(shape), *masks) == recurs
+
+
+def lanes_used(layer, x, *masks):
+    """Compares, and returns whether the fold and the convolution had a filter in each lane."""
+    convolution._schedule.cache_clear()
+    with (
+        mock.patch.object(folded_in_lanes, "launch", wraps=folded_in_lanes.launch) as fold,
+        mock.patch.object(convolution_in_lanes, "space", wraps=convolution_in_lanes.space) as space,
+    ):
+        assert not compare(layer, x, *masks, tolerance=1e-4)
+    return fold.called, space.called
+
+
+@pytest.mark.parametrize("time", [154, 206], ids=["smooth", "prime"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_channels_on_either_side_of_lanes(time, count, threads, monkeypatch):
+    threads(count)
+    monkeypatch.setattr(launcher, "_CYCLES_PER_THREAD", 1)
+    rules = (
+        lambda n: folded_in_lanes.is_faster(n, 70, time, torch.float32, count),
+        lambda n: convolution_in_lanes.is_faster(2, time, time, n, 2 * WIDE, count),
+    )
+    for index, rule in enumerate(rules):
+        first = next(n for n in range(2, 99) if rule(n) and not rule(n - 1))
+        for channels in (first - 1, first):
+            used = lanes_used(trained(RTF(channels, 70, time)), torch.randn(2, time, channels))
+            assert used[index] == (channels == first)
+
+
+@pytest.mark.parametrize(
+    ("time", "period", "expected"),
+    [
+        (4096, 4096, (True, True)),
+        (4097, 4098, (True, False)),
+        (300, 600, (True, True)),  # the longest period whose samples are kept for backward
+        (300, 602, (True, True)),
+        (50, 32768, (True, True)),
+        (50, 32770, (False, True)),
+    ],
+)
+def test_the_lengths_on_either_side_of_lanes(time, period, expected, threads):
+    threads(1)
+    layer = trained(RTF(2 * WIDE, 65, period, bidirectional=True))
+    assert lanes_used(layer, torch.randn(1, time, 2 * WIDE)) == expected
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+@pytest.mark.parametrize("recurs", [True, False])
+def test_rows_of_few_channels(channels, recurs, monkeypatch):
+    """Both routes move these by shuffles. The last rows and steps fill no whole vector."""
+    monkeypatch.setattr(ops, "recurrence_is_faster", lambda *_: recurs)
+    layer = trained(RTF(channels, 5, 150, bidirectional=True))
+    assert compare(layer, torch.randn(19, 150, channels)) == recurs
 
 
 def test_the_recurrences_gradients_on_either_side_of_float32():

@@ -75,6 +75,14 @@ def test_folded_kernel(order, period, length, channels, count, dtype):
     compare(ops.folded_kernel, tensors, period, length, dtype, tolerance=tolerance_of(dtype))
 
 
+@pytest.mark.parametrize("period", [40, 46])
+def test_a_pole_on_a_bin_spoils_only_its_own_lane(period):
+    a, b = torch.randn(32, 3) / 9, torch.randn(32, 3)
+    a[5], a[30] = torch.tensor([[-1.0, 0, 0], [1, 0, 0]])
+    taps = ops.folded_kernel(a, b, b[:, 0], period, 40, torch.float32)
+    assert taps.isnan().sum(1).tolist() == [40 * (row in (5, 30)) for row in range(32)]
+
+
 @DTYPES
 @pytest.mark.parametrize("scale", [0.0, 0.1, 3.0])
 @pytest.mark.parametrize("shape", [(1, 1), (3, 2), (9, 8), (8, 13), (20, 64), (3, 65), (33, 301)])
@@ -117,6 +125,7 @@ def test_is_stable_agrees_with_the_roots(name, order):
     [
         (ops.convolve, [(1, 9, 4), (1, 2, 9)], ()),
         (ops.folded_kernel, [(2, 3), (4, 3), (1,)], (8, 8, torch.float32)),
+        (ops.folded_kernel, [(4, 3), (4, 3), (4,)], (8, 9, torch.float32)),
         (ops.stable_denominator, [(4, 3), (1,)], (6.0,)),
         (ops.recur, [(2, 5, 3), (3, 3), (3, 2), (1, 2, 3)], ()),
     ],

@@ -33,12 +33,12 @@ def _compare(shape: tuple[int, ...], order: int, ways: int, period: int, threads
 
     lanes, rows = choose_lanes(batch, channels, may_pack=True)
     tiles, filters = -(-batch // rows) * -(-channels // lanes), ways * channels
-    stepping = ways * tiles * (lanes // WIDE) * time * (5 + 0.87 * order)
+    stepping = ways * tiles * (lanes // WIDE) * time * (4.5 + 0.76 * order)
     vectors = -(-filters // WIDE)
-    squaring = 3.6 * vectors * (order + 4) ** 2 * math.log2(4 * period / order)
+    squaring = 4.2 * vectors * (order + 4) ** 2 * math.log2(4 * period / order)
     recurrence = shared(stepping, tiles) + shared(squaring, vectors) + 10_000
 
-    narrowness = (8 / WIDE) ** 0.55  # an FFT gains less than the recurrence from wide vectors
-    convolving = batch * time * (channels * 0.42 * math.log2(2 * time) * narrowness + 1.5)
-    folding = filters * (10.2 * period * narrowness + 20 * order + 1000)
+    narrowness = (8 / WIDE) ** 0.66  # an FFT gains less than the recurrence from wide vectors
+    convolving = batch * time * (channels * 0.3 * math.log2(2 * time) * narrowness + 0.9)
+    folding = 6.4 * filters * period * narrowness
     return recurrence < shared(convolving, batch * channels) + shared(folding, filters)

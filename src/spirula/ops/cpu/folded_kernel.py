@@ -267,10 +267,12 @@ def fold(
     dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     channels, order = b.shape
-    runtime.expect(
-        denominators=(a, (math.gcd(a.shape[0], channels), order)), direct=(h0, (channels,))
-    )
     taps = runtime.output((channels, length), dtype)
+    runtime.expect(
+        denominators=(a, (math.gcd(a.shape[0], channels), min(order, period - 1))),
+        direct=(h0, (channels,)),
+        taps=(taps, (channels, min(length, period))),
+    )
     _launch(a, b, taps, period, samples, runtime.dense(cast(h0, b.dtype)))
     return taps
 
