@@ -176,7 +176,7 @@ def compare_memory_and_orders(reference: Callable[..., nn.Module]) -> None:
                 print_target(name, times[order] / times[base], most=most)
 
 
-def main(reference: Path, seed: int = 8, shapes: int = 30, orders: bool = True) -> None:
+def main(reference: Path, seed: int = 23, shapes: int = 30, orders: bool = True) -> None:
     """Args:
     reference: a folder whose published_code.py loads the authors' code.
     seed: of the shapes and the weights.

@@ -77,8 +77,8 @@ def test_the_channels_on_either_side_of_lanes(time, count, threads, monkeypatch)
         lambda n: convolution_in_lanes.is_faster(2, time, time, n, 2 * WIDE, count),
     )
     for index, rule in enumerate(rules):
-        first = next(n for n in range(2, 99) if rule(n) and not rule(n - 1))
-        for channels in (first - 1, first):
+        first = next(filter(rule, range(1, 99)))
+        for channels in range(max(1, first - 1), first + 1):
             used = lanes_used(trained(RTF(channels, 70, time)), torch.randn(2, time, channels))
             assert used[index] == (channels == first)
 

@@ -71,7 +71,7 @@ class Spectrum:
 
 
 def dft(x: list[Complex]) -> list[Complex]:
-    """The sums of x[j] exp(2 pi i j k / n), for n of 3, 5 or a power of two."""
+    """The sums of x[j] exp(2 pi i j k / n), for an odd n or a power of two."""
     size = len(x)
     if size == 1:
         return x

@@ -3,7 +3,8 @@
 For real inputs the real part of that product is the causal convolution, so one complex transform
 of length n stands in for a padded real one. As 1/x = -i x^(n-1) there, backward taps ride for free
 in the kernel's imaginary part. A tile of channels is transposed into `lines`, one line a channel,
-and each line is transformed, multiplied and transformed back while it is in cache.
+and each line is transformed, multiplied and transformed back while it is in cache. Many short
+channels go to the kernels of `convolution_in_lanes.py` instead.
 """
 
 import ctypes
@@ -87,9 +88,9 @@ def _exchange(element: Type, is_read: bool) -> None:
                     lines.store(i * pitch + t, shuffle(rows, rows, range(i, count * size, count)))
             else:
                 parts = [lines.load(min(i, count - 1) * pitch + t) for i in range(4)]
-                halves = (shuffle(*parts[i : i + 2], range(2 * size)) for i in (0, 2))
+                low, high = (shuffle(parts[i], parts[i + 1], range(2 * size)) for i in (0, 2))
                 picks = [i * size + j for j in range(size) for i in range(count)]
-                x.store(t * count, shuffle(*halves, picks))
+                x.store(t * count, shuffle(low, high, picks))
 
     with when(is_narrow):
         for count in range(1, 5):

@@ -26,7 +26,6 @@ from spirula.ops.codegen import (
     minimum,
     otherwise,
     pointer,
-    tiles,
     type_of,
     variable,
     when,
@@ -34,7 +33,7 @@ from spirula.ops.codegen import (
 from spirula.ops.cpu.blur_windows import blur_windows
 from spirula.ops.cpu.complex import Spectrum
 from spirula.ops.cpu.fft import Transform
-from spirula.ops.cpu.lanes import Lanes, add_sliding
+from spirula.ops.cpu.lanes import Lanes, add_sliding, dot
 
 _LONGEST = 4096  # past it, a tile leaves the cache that a single channel still fits in
 _PANEL = 128 // HOST.vector_bytes  # tiles
@@ -58,11 +57,13 @@ def space(size: int, time: int) -> int:
 
 
 def _energy(values: Lanes, count: Value) -> Value:
-    sums = [variable(values.zero) for _ in range(4)]
-    for start, size in tiles(count, len(sums)):
-        for i in range(size) if isinstance(size, int) else loop(size):
-            sums[i if isinstance(i, int) else 0] += values[start + i] * values[start + i]
-    return sums[0].get() + sums[1].get() + (sums[2].get() + sums[3].get())
+    """Four sums at once hide the latency of their products."""
+    sums, whole = [variable(values.zero) for _ in range(4)], count // 4 * 4
+    for start in loop(0, whole, 4):
+        for i, total in enumerate(sums):
+            total += values[start + i] * values[start + i]
+    rest = values + whole
+    return sum((total.get() for total in sums), dot(rest, rest, count - whole))
 
 
 class _Job:

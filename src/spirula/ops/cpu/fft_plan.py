@@ -83,7 +83,9 @@ def can_split(vectors: int) -> bool:
 @functools.lru_cache(maxsize=4096)
 def choose_points(least: int) -> int:
     """The cheapest size for a transform in lanes."""
-    sizes = (2**two * odd for two in range(1, least.bit_length() + 1) for odd in _ODD_PARTS)
+    sizes: Iterator[int] = (
+        odd << two for two in range(1, least.bit_length() + 1) for odd in _ODD_PARTS
+    )
     return min((n for n in sizes if n >= least), key=lambda n: n * (_passes(n) + 3))
 
 
