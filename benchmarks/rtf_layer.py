@@ -75,7 +75,7 @@ class Case(NamedTuple):
 
 
 SMALLEST = [Case(1, 100, 1, 2, False, "fresh"), Case(1, 100, 2, 99, True, "trained")]
-# Few rows, many channels and an order near the length: nearly all the work is making the kernel.
+# Few rows, many channels and an order near the length: most of the work is making the kernel.
 HARDEST = [Case(1, 206, 512, 150, False, "fresh"), Case(2, 1000, 100, 900, True, "slow")]
 
 
