@@ -28,6 +28,7 @@ _ALIASES = {
     **{"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "idiv": "div_"},
     **{"getitem": "indexing", "ipow": "pow_", "absolute": "abs", "special_expit": "sigmoid"},
 }
+_BRANCHES = tuple, list, dict
 _SIZES = frozenset({"shape", "size"})
 # These read a tensor's shape and type, and none of its values.
 _FACTS = _SIZES | frozenset(
@@ -140,7 +141,7 @@ class Traced(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
         if name in _FACTS or name.startswith("is_") or (name == "type" and len(args) == 1):
-            result = func(*_map(example_of, args), **_map(example_of, kwargs))
+            result = func(*map(example_of, args), **_map(example_of, kwargs))
             return (
                 _with_lengths(args[0], result, *args[1:], *kwargs.values())
                 if name in _SIZES
@@ -259,12 +260,12 @@ def _beside(x: Tensor) -> Callable[[Any], Any]:
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:
     """Torch's own pytree would take most of a trace's time."""
-    if isinstance(tree, tuple | list) and not isinstance(tree, torch.Size):
-        items = [_map(function, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if type(tree) is dict:
-        return {key: _map(function, item) for key, item in tree.items()}
-    return function(tree)
+        return tree and {key: _map(function, item) for key, item in tree.items()}
+    if not isinstance(tree, _BRANCHES) or isinstance(tree, torch.Size | dict):
+        return function(tree)
+    items = [_map(function, x) if isinstance(x, _BRANCHES) else function(x) for x in tree]
+    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
 def example_of(x: Any) -> Any:
