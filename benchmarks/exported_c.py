@@ -5,12 +5,14 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import tyro
 from common import print_row, print_target
 from user_streams import Recurrent
 
 from spirula import export_c, load
 
+ROUNDS = 5
 # The peers' method: the median of 15 passes over one second of sound. Only they flush denormals.
 TIMER = r"""
 #include <math.h>
@@ -45,13 +47,13 @@ int main(void) {
 """
 
 
-def time_export(model: object, compiler: str) -> list[float]:
-    """Nanoseconds a sample: in blocks of 64, the same on silence, and in single samples."""
-    with tempfile.TemporaryDirectory() as folder:
-        export_c(model, Path(folder) / "model.c")
-        (Path(folder) / "timer.c").write_text(TIMER)
-        command = f"{compiler} model.c timer.c -o timer -lm && ./timer"
-        return [*map(float, subprocess.check_output(command, shell=True, cwd=folder).split())]
+def build_timer(model: object, compiler: str, folder: Path) -> Path:
+    """It prints the nanoseconds a sample: in blocks of 64, on silence, and in single samples."""
+    folder.mkdir()
+    export_c(model, folder / "model.c")
+    (folder / "timer.c").write_text(TIMER)
+    subprocess.run(f"{compiler} model.c timer.c -o timer -lm", shell=True, cwd=folder, check=True)
+    return folder / "timer"
 
 
 def time_peers(folder: Path) -> dict[str, float]:
@@ -77,8 +79,17 @@ def main(amplifiers: list[Path], /, peers: Path, compiler: str = "gcc -O3 -march
     """
     models = {folder.name: load(folder) for folder in amplifiers}
     models |= {f"LSTM of {width}": Recurrent(width) for width in (32, 40)}
-    ours = {name: time_export(model, compiler) for name, model in models.items()}
-    theirs = time_peers(peers)
+    with tempfile.TemporaryDirectory() as folder:
+        timers = [build_timer(x, compiler, Path(folder, name)) for name, x in models.items()]
+        rounds = [  # the contenders take turns, to share any drift
+            (
+                [[*map(float, subprocess.check_output(timer).split())] for timer in timers],
+                time_peers(peers),
+            )
+            for _ in range(ROUNDS)
+        ]
+    ours = dict(zip(models, np.median([own for own, _ in rounds], axis=0), strict=True))
+    theirs = {name: np.median([other[name] for _, other in rounds]) for name in rounds[0][1]}
     print_row(["ns a sample", "blocks of 64", "on silence", "single samples"], header=True)
     for name, times in ours.items():
         print_row([f"Spirula, {name}", *(f"{time:.0f}" for time in times)])

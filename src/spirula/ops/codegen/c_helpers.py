@@ -31,6 +31,10 @@ PRELUDE = """\
 #define LANES 1
 #endif
 
+#if LANES == 16 && !defined(__clang__)
+#pragma GCC optimize("no-tree-fre") /* a lane is spread sooner from memory than from a register */
+#endif
+
 #if LANES > 1
 #define WIDE_LANES (LANES / 2)
 #define VECTOR(type, lanes) type __attribute__((vector_size((lanes) * sizeof(type))))
