@@ -109,7 +109,7 @@ def test_slow_inputs_get_a_low_order_and_slow_numerators():
     def recipe(hold):
         u = steps(4000, hold=hold)
         runs = Runs([(u[:, None], lag(u)[:, None])], 0.1, is_audio=False)
-        return propose(runs, fit_plants(runs, 0)[0], FitSignal("unused", out="unused"))[0]
+        return propose(runs, fit_plants(runs, 0)[0], 0.0, FitSignal("unused", out="unused"))[0]
 
     quick, slow = recipe(1), recipe(200)
     assert (quick.state_size, quick.numerator_rate) == (16, 1)

@@ -19,7 +19,7 @@ from spirula.tasks.signal.runs import Runs
 # Work is counted in a forward pass's products. A step costs some more, whatever its size.
 _DEFAULT_WORK, _WORK_A_MINUTE, _WORK_A_STEP = 4e11, 6e11, 7e6
 _ROWS_A_STEP, _SHORTEST_WINDOW = 2048, 256
-_SAMPLES_FOR_EACH_ORDER = 200
+_SAMPLES_FOR_EACH_ORDER, _FEW_SAMPLES, _GOOD_PLANT = 200, 400, 0.15
 _AUDIO_BLOCKS = 3, 6  # a plug-in runs beside many others, so the smaller is tried first
 _SMOOTH = 16  # rows to an independent input sample, past which numerators learn more slowly
 
@@ -44,8 +44,11 @@ class Recipe:
     is_from_0_2: bool = False  # whether it goes on with a fit that version 0.2.0 began
 
 
-def propose(runs: Runs, plant: SignalModel, options: FitSignal) -> list[Recipe]:
-    """The recipes to choose among, the likeliest first. What the options name is not varied."""
+def propose(runs: Runs, plant: SignalModel, plant_error: float, options: FitSignal) -> list[Recipe]:
+    """The recipes to choose among, the likeliest first. What the options name is not varied.
+
+    `plant_error` is the plant's RMS miss in validation, in spreads of the targets.
+    """
     memory = plant.trunc_len
     recipe = _for_audio(memory) if runs.is_audio else _for_record(runs, plant)
     if options.window:
@@ -58,10 +61,12 @@ def propose(runs: Runs, plant: SignalModel, options: FitSignal) -> list[Recipe]:
         recipes = [dataclasses.replace(recipe, blocks=blocks) for blocks in _AUDIO_BLOCKS]
     else:
         kinds: tuple[Activation, ...] = "glu", "tanh"
+        # On little data a poor plant misleads a network, and validation is too short to show it.
+        is_useful = plant_error < _GOOD_PLANT or _samples(runs) >= _FEW_SAMPLES
         recipes = [
             dataclasses.replace(recipe, activation=activation, has_plant=has_plant)
             for activation in kinds
-            for has_plant in (True, False)
+            for has_plant in ((True, False) if is_useful else (False,))
         ]
     rows = runs.rows + len(runs.x) * memory
     return list(dict.fromkeys(_completed(recipe, options, rows) for recipe in recipes))
@@ -83,7 +88,7 @@ def _completed(recipe: Recipe, options: FitSignal, rows: int) -> Recipe:
 
 def _for_audio(memory: int) -> Recipe:
     window = max(memory, _SHORTEST_WINDOW)
-    return Recipe(8, memory, window, max(2, 2 * _ROWS_A_STEP // window))
+    return Recipe(8, memory, window, max(2, 2 * _ROWS_A_STEP // window), learning_rate=0.008)
 
 
 def _for_record(runs: Runs, plant: SignalModel) -> Recipe:
@@ -91,14 +96,19 @@ def _for_record(runs: Runs, plant: SignalModel) -> Recipe:
 
     A step in its numerator then moves its output that much further.
     """
-    x = runs.joined()[0]
-    counts = [independent_samples(column) for column in x.T if np.ptp(column)]
-    share = float(np.median(counts)) / len(x) if counts else 1.0
-    order = int(np.clip(share * runs.rows // _SAMPLES_FOR_EACH_ORDER, 2, 16))
+    samples = _samples(runs)
+    order, share = int(np.clip(samples // _SAMPLES_FOR_EACH_ORDER, 2, 16)), samples / runs.rows
     # A running sum's drift shows only over a long window.
     window = max(plant.trunc_len, _SHORTEST_WINDOW) * (4 if plant.integrates else 1)
     batch_size, rate = max(1, _ROWS_A_STEP // window), float(np.clip(_SMOOTH * share, 0.02, 1))
     return Recipe(order, plant.trunc_len, window, batch_size, numerator_rate=rate)
+
+
+def _samples(runs: Runs) -> float:
+    """How many independent samples a typical input is worth."""
+    x = runs.joined()[0]
+    counts = [independent_samples(column) for column in x.T if np.ptp(column)]
+    return runs.rows * (float(np.median(counts)) / len(x) if counts else 1.0)
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from spirula.tasks.signal.plants import fit_plants
 from spirula.tasks.signal.recipe import Recipe, build, propose
 from spirula.tasks.signal.runs import Run, Runs
 from spirula.tasks.signal.task import SignalTask
-from spirula.tasks.signal.validation import Validation, is_clearly_smaller
+from spirula.tasks.signal.validation import Validation, is_clearly_smaller, rms
 from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
 from spirula.training.runner import seeded, train
@@ -72,11 +72,12 @@ def fit_runs(
         return SignalTask(model, recipe, record, validation)
 
     tried: list[SignalModel] = []
-    if recipe is None and record.is_audio:
-        recipe = trials.choose_cheapest(propose(record, plant, options), make_task, options)
-    elif recipe is None:
-        recipes = propose(record, plant, options)
-        recipe, tried = trials.choose(recipes, make_task, record.rows, options)
+    if recipe is None:
+        recipes = propose(record, plant, rms(misses[plant]), options)
+        if record.is_audio:
+            recipe = trials.choose_cheapest(recipes, make_task, options)
+        else:
+            recipe, tried = trials.choose(recipes, make_task, record.rows, options)
     task = make_task(recipe)
     if recipe.is_from_0_2:
         released.convert_checkpoint(options, task)
@@ -85,7 +86,10 @@ def fit_runs(
     # The last weights come first: those that the runner kept may have won by chance.
     networks = [task.model.cpu().eval(), kept := open_as(SignalModel, options.out), *tried]
     misses |= {model: validation.misses(model) for model in networks}
-    best = _simplest_good([plant, network := _simplest_good(networks, misses)], misses)
+    network = _simplest_good(networks, misses)
+    # An integrator adds up a network's bias without limit, which short stretches hardly show.
+    is_better = is_clearly_smaller(misses[network] * (2 if plant.integrates else 1), misses[plant])
+    best = network if is_better else plant
     processes.agree(None)  # every process has read the folder before its model is replaced
     if best is not kept and processes.index() == 0:
         save(best, options.out, overwrite=True)

@@ -37,7 +37,7 @@ def choose(
     rows: int,
     options: FitSignal,
 ) -> tuple[Recipe, list[SignalModel]]:
-    """The recipe to train in full on so many rows, and the model of any best trial.
+    """The recipe to train in full on so many rows, and any trial's model to fall back on.
 
     Each round is longer, and keeps the better half. If a shorter round did best, a network overfits
     after that. An average of several such networks goes on improving, so the steps go to members.
@@ -61,7 +61,7 @@ def choose(
             for recipe, task in zip(recipes, tasks, strict=True)
         ]
         trials += sorted(found, key=lambda trial: trial.error)
-        recipes = [trial.recipe for trial in trials[-len(found) :][: math.ceil(len(found) / 2)]]
+        recipes = [trial.recipe for trial in trials[-len(found) :][: max(2, len(found) // 2)]]
         if steps > _GROWTH * min(trials, key=lambda trial: trial.error).steps:
             break
         steps *= _GROWTH
@@ -71,7 +71,9 @@ def choose(
     members = options.members or int(np.clip(first.steps // enough, 1, _MOST_MEMBERS))
     is_enough = members * enough < first.steps / 2 and not (options.steps or options.minutes)
     steps = members * enough if is_enough else first.steps
-    return dataclasses.replace(best.recipe, members=members, steps=steps), [best.model.cpu()]
+    # A budget that the user set may make every member overfit.
+    fallback = [best.model.cpu()] if overfits and steps > 2 * members * enough else []
+    return dataclasses.replace(best.recipe, members=members, steps=steps), fallback
 
 
 def choose_cheapest(
