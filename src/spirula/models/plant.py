@@ -64,6 +64,6 @@ class Plant(Composite, Wide):
         if self.origin is not None:
             x = (curved(self.origin + x) - curved(self.origin)).to(x.dtype)
         paths = through(self.response, x.repeat_interleave(self.out_channels, dim=2))
-        first, *others = paths.split(self.out_channels, dim=2)  # type: ignore[no-untyped-call]
+        first, *others = paths.split(self.out_channels, dim=2)
         v: Tensor = sum(others, first)
         return through(self.loop, v) if self.loop else v

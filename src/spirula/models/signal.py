@@ -130,7 +130,7 @@ class SignalModel(Composite):
         """What the networks read: the scaled and delayed inputs, and then any plant's outputs."""
         x = self.input_scaling(x)
         if self.delays:
-            columns = list(x.split(1, dim=2))  # type: ignore[no-untyped-call]
+            columns = list(x.split(1, dim=2))
             for place, delay in self.delays.items():
                 assert isinstance(delay, Layer)
                 columns[int(place)] = through(delay, columns[int(place)])

@@ -29,7 +29,7 @@ def feed_back(
     weights = a, c, curve
     is_plain = lengths is None and reset is None and not any(w.requires_grad for w in weights)
     # A single step on a GPU stays there, so that a stream can record it.
-    if is_plain and has_values(x) and (x.is_cpu or x.shape[1] > 1) and not torch.jit.is_tracing():
+    if is_plain and has_values(x) and (x.is_cpu or x.shape[1] > 1):
         given = [part.cpu().double() for part in (x, *weights, state)]
         if is_on_cpu(*given):
             v, after = _Loop.apply(*given)  # type: ignore[no-untyped-call]

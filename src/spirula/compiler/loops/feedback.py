@@ -16,7 +16,8 @@ class FeedbackRoutine(Routine[Feedback]):
     def pack(self, state: State) -> State:
         return {"echo": state["echo"].copy()}
 
-    unpack = pack
+    def unpack(self, own: State) -> State:
+        return self.pack(own)
 
 
 @kernel

@@ -9,7 +9,7 @@ from spirula.ops.reference.masks import clear_padding
 
 def force(v: Tensor, curve: Tensor) -> Tensor:
     """f(v), which is zero at zero."""
-    square, cube, step, kink, sharpness, level, reach = curve
+    square, cube, step, kink, sharpness, level, reach = curve.unbind()
 
     def bend(v: Tensor) -> Tensor:
         return v * v * (square + cube * v) + (step + kink * v) * (sharpness * v).tanh()

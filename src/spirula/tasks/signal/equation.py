@@ -7,6 +7,7 @@ Here the loop runs exactly, step by step. `Plant` unrolls it for use in a model.
 
 import math
 from collections.abc import Sequence
+from contextlib import ContextDecorator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,7 +20,7 @@ from spirula.ops import Array
 _PATIENCE = 10  # times that the damping may rise in one step
 
 # NumPy, SciPy and torch each have their own threads, which only hinder each other on small jobs.
-on_one_thread = threadpool_limits.wrap(limits=1, user_api="blas")
+on_one_thread: ContextDecorator = threadpool_limits.wrap(limits=1, user_api="blas")
 
 
 class Piece(NamedTuple):
@@ -122,13 +123,14 @@ def _known(values: Array, miss: Array, is_position: bool) -> Array:
 @np.errstate(all="ignore")
 def squared_misses(equation: Equation, pieces: Sequence[Piece]) -> Array:
     """The sum of squares of each kind of miss. It is infinite if the run overflows."""
-    total = np.full(1 + bool(equation.slope), 1e-20)
+    total: Array = np.full(1 + bool(equation.slope), 1e-20)
     for piece, start in zip(pieces, equation.starts, strict=True):
         if not np.isfinite(v := equation.simulate(piece.x, start)).all():
-            return total + np.inf
+            return np.full_like(total, np.inf)
         for kind, miss in enumerate(misses(equation, v, piece.y)):
             total[kind] += np.square(_known(miss, miss, kind == 1)).sum()
-    return np.nan_to_num(total, nan=np.inf, posinf=np.inf)
+    total[np.isnan(total)] = np.inf
+    return total
 
 
 def _slowest(pieces: Sequence[Piece]) -> float:

@@ -244,6 +244,7 @@ def _surprises(values: Array) -> Array:
     covariances = np.array([values[lag:] @ values[: len(values) - lag] for lag in range(9)])
     covariances[0] = 1.0001 * covariances[0] + 1e-30
     weights = scipy.linalg.solve_toeplitz(covariances[:-1], covariances[1:])
-    surprises: Array = scipy.signal.lfilter([1, *-weights], 1, values)
+    surprises: Array = scipy.signal.lfilter(np.r_[1, -weights], [1.0], values)
     surprises[:8] = 0
-    return surprises / (surprises.std() + 1e-30)
+    surprises /= surprises.std() + 1e-30
+    return surprises

@@ -88,7 +88,7 @@ def _resting_inputs(runs: Runs, equations: Sequence[Equation]) -> Array:
 
     def slopes(x: Array) -> Array:
         drives = [_drive(e, _as_fitted(runs, x)) / (1 + e.a.sum()) for e in summed]
-        return np.r_[drives, 1e-5 * x]
+        return np.concatenate([drives, 1e-5 * x])
 
     return scipy.optimize.least_squares(slopes, rest, method="lm").x if summed else rest
 

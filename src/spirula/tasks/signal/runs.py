@@ -41,7 +41,7 @@ class Runs:
             self.fingerprint = zlib.crc32(np.ascontiguousarray(part).data, self.fingerprint)
         runs = [(u, _without_padding(y)) for u, y in runs] if is_audio else runs
         runs = [(u, y) for u, y in runs if np.isfinite(y).any()]
-        rows = min(sum(np.isfinite(y).sum(0) for _, y in runs), default=0) if runs else 0
+        rows = int(np.min(sum(np.isfinite(y).sum(0) for _, y in runs)))
         if rows < FEWEST_ROWS:
             raise SpirulaError(f"The data gives {rows} rows, and a fit needs {FEWEST_ROWS}.")
         self.is_audio, self.has_curves, self._share = is_audio, False, share
@@ -75,7 +75,7 @@ class Runs:
 
     def training_targets(self, place: int) -> Array:
         """A run's scaled targets, with NaN in the place of those that are held out."""
-        y = self.y[place].copy()
+        y: Array = self.y[place].copy()
         for rows in (rows for run, rows in self.held if run == place):
             y[rows] = np.nan
         return y

@@ -63,9 +63,12 @@ def infer_starts(model: SignalModel, u: Array, y: Array) -> Start:
         value = (counts * (variance + 1e-12).log()).sum() + noise.square().sum()
         return value.item(), torch.autograd.grad(value, noise)[0].flatten().numpy()
 
-    limits = {"maxiter": 100, "maxfun": 150}
     found = scipy.optimize.minimize(
-        surprise, np.zeros(math.prod(shape)), jac=True, method="L-BFGS-B", options=limits
+        surprise,
+        np.zeros(math.prod(shape)),
+        jac=True,
+        method="L-BFGS-B",
+        options={"maxiter": 100, "maxfun": 150},
     )
     noise = torch.from_numpy(found.x.reshape(shape))
     return Start(past(noise).numpy(), misses(noise)[1].numpy())
