@@ -1,6 +1,7 @@
 """An embedding, and a SNAIL that reads labelled examples and then answers queries."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -16,7 +17,26 @@ _SHARPNESS = 12.0, 16.0, 9.0  # each attention block starts by scaling cosines b
 _CONFIDENCE = 10.0
 
 
-class FewShotModel(nn.Module):
+class EpisodeModel(nn.Module, ABC):
+    """A model that adapts to a task from its examples, without gradients."""
+
+    @abstractmethod
+    def embed(self, examples: Tensor) -> Tensor:
+        """(count, features): the vectors that `predict` takes."""
+
+    @abstractmethod
+    def predict(self, examples: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        """(episodes, queries, outputs), from vectors (episodes, count, features) and their targets.
+
+        No query affects another.
+        """
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Put SNAIL's weights back to where its training starts."""
+
+
+class FewShotModel(EpisodeModel):
     """SNAIL's input is an example's vector and then its label, one-hot, or zeros for a query.
 
     `example_shape` is (channels, size, size) for images and (features,) for ready-made vectors.
@@ -105,6 +125,18 @@ class FewShotModel(nn.Module):
     def answer(self, vectors: Tensor, state: State) -> Tensor:
         """Logits (episodes, queries, ways). A query sees only the examples and itself."""
         return self.snail.branch(self.tokens(vectors), state)
+
+    def predict(self, examples: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        return self.answer(queries, self.remember(examples, targets))
+
+    def restart(self) -> None:
+        old, weight = self.snail, next(self.snail.parameters())
+        sizes = old.in_channels, old.out_channels, old.seq_len, old.stack
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            new = SNAIL(*sizes, temporal=old.temporal, window=old.window, state_size=old.state_size)
+        self.snail = new.to(weight).train(self.training)
+        self.start_as_matcher()
 
     @torch.no_grad()
     def start_as_matcher(self) -> None:

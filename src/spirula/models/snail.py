@@ -1,8 +1,11 @@
 """SNAIL: temporal blocks and attention, each appending to what came before."""
 
+import itertools
 import re
 from typing import Literal
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spirula import ops
@@ -12,6 +15,7 @@ from spirula.layers import (
     AttentionBlock,
     Composite,
     Layer,
+    Norm,
     Sequential,
     TCBlock,
     Through,
@@ -103,6 +107,64 @@ class SNAIL(Composite):
 
     def flow(self, x: Tensor, through: Through) -> Tensor:
         return through(self.network, x)
+
+
+class SetSNAIL(SNAIL):
+    """A SNAIL whose attention reads all of an episode's examples, and not only the earlier ones.
+
+    Rows of a table have no order, so none should come first. Called as a layer, it takes every
+    step as an example. It does not stream, and its stack has no tc() blocks.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, stack: str) -> None:
+        if "tc" in (kind for kind, _ in parse_stack(stack)):
+            raise SpirulaError("A task's rows have no order, so its stack can have no tc() block.")
+        super().__init__(in_channels, out_channels, 1, stack)
+
+    def reset_parameters(self) -> None:
+        """Draw new weights. The Linear after an attention block starts by keeping its input."""
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                module.reset_parameters()
+            elif isinstance(module, Norm):
+                nn.init.ones_(module.weight)
+                nn.init.zeros_(module.bias)
+        for block, after in itertools.pairwise(self.network):
+            if isinstance(block, AttentionBlock) and isinstance(after, nn.Linear):
+                kept = block.in_channels if after.out_features >= block.in_channels else 0
+                nn.init.eye_(after.weight[:, :kept])
+
+    def check_streamable(self) -> None:
+        raise SpirulaError(
+            "This model reads its examples all at once, so it does not stream. Use a Learner or, "
+            "for vectors, fit it with --window."
+        )
+
+    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
+        if lengths is not None or reset is not None:
+            self.check_streamable()
+        return self.read(x, x.shape[1], first=0)
+
+    def read(self, x: Tensor, examples: int, first: int | None = None) -> Tensor:
+        """The outputs for the steps of x (batch, steps, channels) from `first` on.
+
+        The steps start with so many `examples`, which are all that any step sees beside itself.
+        By default `first` is the first query.
+        """
+        first = examples if first is None else first
+        last = next((m for m in reversed(self.network) if isinstance(m, AttentionBlock)), None)
+        for module in self.network:
+            if not isinstance(module, AttentionBlock):
+                x = module(x)
+                continue
+            sizes = [module.k_size, module.k_size, module.v_size]
+            parts = call_linear(module.project, x).split(sizes, dim=2)
+            q, k, v = (part.unflatten(2, (module.heads, -1)).transpose(1, 2) for part in parts)
+            if module is last:  # nothing will read the examples again
+                x, q, first = x[:, first:], q[:, :, first:], 0
+            read = F.scaled_dot_product_attention(q, k[:, :, :examples], v[:, :, :examples])
+            x = torch.cat([x, read.transpose(1, 2).flatten(2)], dim=2)
+        return x[:, first:]
 
 
 def parse_stack(stack: str) -> list[tuple[str, list[int]]]:

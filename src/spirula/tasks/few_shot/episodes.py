@@ -42,11 +42,35 @@ def draw_episodes(
 ) -> Episodes:
     """Each has `shots` examples of `ways` classes in random order, and `queries` more of each."""
     classes = np.stack([random.choice(len(counts), ways, replace=False) for _ in range(episodes)])
+    return episodes_of(random, counts, classes, shots, queries)
+
+
+def episodes_of(
+    random: np.random.Generator, counts: Indices, classes: Indices, shots: int, queries: int
+) -> Episodes:
+    """An episode for each row of `classes` (episodes, ways)."""
+    episodes, ways = classes.shape
     picks = pick_examples(random, counts, classes, shots + queries)
     order = random.permuted(np.tile(np.arange(ways * shots), (episodes, 1)), axis=1)
     support = np.take_along_axis(picks[..., :shots].reshape(episodes, -1), order, axis=1)
     answers = np.tile(np.arange(ways * queries) // queries, (episodes, 1))
     return Episodes(support, order // shots, picks[..., shots:].reshape(episodes, -1), answers)
+
+
+def split_rows(
+    random: np.random.Generator, counts: Indices, tasks: Indices, shots: int, queries: int
+) -> tuple[Indices, Indices]:
+    """For each of `tasks`, `shots` rows at random and `queries` others. Rows are in task order.
+
+    Queries repeat only in a task that has too few rows.
+    """
+    examples = pick_examples(random, counts, tasks, shots)
+    starts, others = (np.cumsum(counts) - counts)[tasks, None], counts[tasks, None] - shots
+    strides = np.maximum(1, others // queries)
+    asked = starts + (random.integers(others) + strides * np.arange(queries)) % others
+    # These count the rows that are no examples, so step over each example below them.
+    below = np.sort(examples, axis=1) - np.arange(shots)
+    return examples, asked + (below[:, None] <= asked[..., None]).sum(2)
 
 
 def distort(images: Tensor, poses: Tensor, strength: float) -> Tensor:

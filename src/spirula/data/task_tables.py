@@ -1,0 +1,137 @@
+"""Tables of many tasks: each row has inputs, targets, and the name of the task that it is from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spirula.data.memory import check_memory
+from spirula.data.report import counted, listed, report
+from spirula.data.sequences.example import clean_label
+from spirula.data.tables import SUFFIXES, Columns, first_refusal, names, open_table
+from spirula.data.tables.cells import Kind
+from spirula.errors import SpirulaError
+from spirula.files import system_errors
+
+TargetKind = Literal["numbers", "labels"]
+
+_MOST_NUMBERED_LABELS = 10
+_NO_LABEL = {"", "na", "n/a", "<na>", "nan", "null", "?", "#n/a"}
+
+
+@dataclass(frozen=True)
+class TaskRows:
+    """A table's rows, in its order. A gap is NaN among numbers, and -1 among labels."""
+
+    task: str  # this and the next two are names of columns
+    inputs: list[str]
+    targets: list[str]
+    task_names: list[str]
+    owners: NDArray[np.int64]  # (rows,), places in `task_names`
+    x: NDArray[np.float64]  # (rows, inputs)
+    y: NDArray[Any]  # numbers (rows, targets), or (rows,) places in `labels`
+    labels: list[str] | None
+
+    @property
+    def has_inputs(self) -> NDArray[np.bool_]:
+        return np.asarray(~np.isnan(self.x).any(1))
+
+    @property
+    def has_targets(self) -> NDArray[np.bool_]:
+        return np.asarray(~np.isnan(self.y).any(1) if self.labels is None else self.y >= 0)
+
+
+def read_task_rows(
+    path: Path,
+    task: str,
+    inputs: Sequence[str],
+    targets: Sequence[str],
+    kind: TargetKind | None = None,
+    missing: float | None = None,
+) -> TaskRows:
+    """Read a whole table, and report what was read.
+
+    Without `inputs`, they are all other columns of numbers, less any that only number the rows.
+    Without `kind`, a target holds labels if it is text, or at most 10 different whole numbers.
+    """
+    with system_errors("read", path):
+        if path.is_dir() or path.suffix.lower() not in SUFFIXES:
+            raise SpirulaError(f"{path} is not a table: its name must end in {listed(SUFFIXES, 20)}.")
+        check_memory(path, 2 * path.stat().st_size, "use a part of it")
+        rows = _read(path, task, inputs, targets, kind, missing)
+        if kind is None and rows.labels is None and _are_labels(rows.y):
+            rows = _read(path, task, inputs, targets, "labels", missing)
+    what = "numbers" if rows.labels is None else counted(len(rows.labels), "label")
+    gaps = len(rows.x) - int((rows.has_inputs & rows.has_targets).sum())
+    size = f"{counted(len(rows.x), 'row')} of {counted(len(rows.task_names), 'task')}"
+    columns = f"{listed(rows.inputs)} -> {listed(rows.targets)} ({what})"
+    report((path, f"{size}, {columns}" + f"; gaps in {counted(gaps, 'row')}" * bool(gaps)))
+    return rows
+
+
+def _are_labels(y: NDArray[np.float64]) -> bool:
+    values = np.unique(y[~np.isnan(y)])
+    is_few = y.shape[1] == 1 and 0 < len(values) <= _MOST_NUMBERED_LABELS
+    return is_few and bool((values == values.round()).all())
+
+
+def _read(
+    path: Path, task: str, inputs: Sequence[str], targets: Sequence[str], kind: TargetKind | None,
+    missing: float | None,
+) -> TaskRows:  # fmt: skip
+    with open_table(path) as table:
+        columns = table.columns
+        owner, *wanted = (columns.find(path, name) for name in (task, *targets))
+        given = [columns.find(path, name) for name in inputs] or _others(columns, [owner, *wanted])
+        if not given:
+            raise SpirulaError(f"{path} has no other column of numbers, to be an input.")
+        if len(places := [owner, *given, *wanted]) > len(set(places)):
+            twice = columns.names[max(places, key=places.count)]
+            raise SpirulaError(f"{twice!r} is named twice among the task, inputs and targets.")
+        is_text = kind is None and Kind.TEXT in (columns.kinds[place] for place in wanted)
+        if (has_labels := is_text or kind == "labels") and len(wanted) > 1:
+            raise SpirulaError("A model predicts one column of labels, or several of numbers.")
+        numeric, textual = (given, [owner, *wanted]) if has_labels else (given + wanted, [owner])
+        blocks, texts, first = [], [list[str]() for _ in textual], 0
+        for stretch in table.read(numeric, textual):
+            if refusal := first_refusal(table, stretch, numeric, first, slice(None), gaps=True):
+                raise refusal[1]
+            blocks.append(stretch.numbers)
+            first += len(stretch.numbers)
+            for kept, cells in zip(texts, stretch.texts, strict=True):
+                kept += list(cells)
+    if not first:
+        raise SpirulaError(f"{path} has no data rows.")
+    numbers = np.concatenate(blocks)
+    if missing is not None:
+        numbers[numbers == missing] = np.nan
+    task_names, owners = number_texts(texts[0], {""})
+    if owners.min() < 0:
+        raise SpirulaError(f"{path} names no task in {task!r} at data row {owners.argmin()}.")
+    labels, y = None, numbers[:, len(given) :]
+    if has_labels:
+        labels, y = number_texts(texts[1], _NO_LABEL | {clean_label(missing)} - {"None"})
+    named = [columns.names[place] for place in given], [columns.names[place] for place in wanted]
+    x = numbers[:, : len(given)]
+    return TaskRows(columns.names[owner], *named, task_names, owners, x, y, labels)
+
+
+def _others(columns: Columns, taken: Sequence[int]) -> list[int]:
+    return [
+        place
+        for place, (name, kind) in enumerate(zip(columns.names, columns.kinds, strict=True))
+        if kind is Kind.NUMBER and place not in taken and name and not names.is_identifier(name)
+    ]
+
+
+def number_texts(cells: Sequence[Any], gaps: set[str]) -> tuple[list[str], NDArray[np.int64]]:
+    """The different texts, in their order of appearance, and each cell's place among them or -1."""
+    found: dict[str, int] = {}
+    places = {}
+    for cell in dict.fromkeys(cells):
+        text = clean_label(cell)
+        places[cell] = -1 if text.casefold() in gaps else found.setdefault(text, len(found))
+    return list(found), np.fromiter(map(places.__getitem__, cells), np.int64, len(cells))
