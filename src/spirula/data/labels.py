@@ -1,7 +1,7 @@
 """Write a table of predicted labels, in constant memory."""
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,32 @@ def write_predictions(
 
     A batch is the queries' names and their (queries, labels) probabilities. Returns the row count.
     """
+    labels = [as_text(label) for label in labels]
+
+    def rows() -> Iterator[list[str]]:
+        for names, probabilities in batches:
+            if probabilities.shape != (shape := (len(names), len(labels))):
+                raise SpirulaError(f"{path} takes a batch of {shape}, not {probabilities.shape}.")
+            for name, row in zip(names, probabilities, strict=True):
+                if not np.isfinite(row).all():
+                    raise SpirulaError(f"The probabilities for query {name} are not finite.")
+                yield [as_text(name), labels[row.argmax()], *map("{:.7g}".format, row)]
+
+    return write_rows(path, ["query", "label", *labels], rows(), overwrite=overwrite, source=source)
+
+
+def write_rows(
+    path: Path,
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    overwrite: bool = False,
+    source: Path | None = None,
+) -> int:
+    """Write cells as they are to a .csv or .tsv file, whole or not at all. Returns the row count."""
     separator = SEPARATORS.get(path.suffix.lower())
     if separator is None:
         raise SpirulaError(f"Cannot write {path}: its name must end in .csv or .tsv.")
-    labels = [as_text(label) for label in labels]
     count = 0
     with (
         system_errors("write", path),
@@ -37,13 +59,8 @@ def write_predictions(
         temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-        writer.writerow(["query", "label", *labels])
-        for names, probabilities in batches:
-            if probabilities.shape != (shape := (len(names), len(labels))):
-                raise SpirulaError(f"{path} takes a batch of {shape}, not {probabilities.shape}.")
-            for name, row in zip(names, probabilities, strict=True):
-                if not np.isfinite(row).all():
-                    raise SpirulaError(f"The probabilities for query {name} are not finite.")
-                writer.writerow([as_text(name), labels[row.argmax()], *map("{:.7g}".format, row)])
-            count += len(names)
+        writer.writerow(header)
+        for row in rows:
+            writer.writerow(row)
+            count += 1
     return count

@@ -1,6 +1,6 @@
 """Tables of many tasks: each row has inputs, targets, and the name of the task that it is from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from spirula.errors import SpirulaError
 from spirula.files import system_errors
 
 TargetKind = Literal["numbers", "labels"]
+DrawTask = Callable[[np.random.Generator], tuple[Any, Any]]
 
 _MOST_NUMBERED_LABELS = 10
 _NO_LABEL = {"", "na", "n/a", "<na>", "nan", "null", "?", "#n/a"}
@@ -26,7 +27,7 @@ _NO_LABEL = {"", "na", "n/a", "<na>", "nan", "null", "?", "#n/a"}
 class TaskRows:
     """A table's rows, in its order. A gap is NaN among numbers, and -1 among labels."""
 
-    task: str  # this and the next two are names of columns
+    task: str | None  # this and the next two are names of columns
     inputs: list[str]
     targets: list[str]
     task_names: list[str]
@@ -59,7 +60,9 @@ def read_task_rows(
     """
     with system_errors("read", path):
         if path.is_dir() or path.suffix.lower() not in SUFFIXES:
-            raise SpirulaError(f"{path} is not a table: its name must end in {listed(SUFFIXES, 20)}.")
+            raise SpirulaError(
+                f"{path} is not a table: its name must end in {listed(SUFFIXES, 20)}."
+            )
         check_memory(path, 2 * path.stat().st_size, "use a part of it")
         rows = _read(path, task, inputs, targets, kind, missing)
         if kind is None and rows.labels is None and _are_labels(rows.y):
@@ -108,12 +111,13 @@ def _read(
     numbers = np.concatenate(blocks)
     if missing is not None:
         numbers[numbers == missing] = np.nan
-    task_names, owners = number_texts(texts[0], {""})
+    task_names, owners = _number(texts[0], str.strip, {""})
     if owners.min() < 0:
         raise SpirulaError(f"{path} names no task in {task!r} at data row {owners.argmin()}.")
     labels, y = None, numbers[:, len(given) :]
     if has_labels:
-        labels, y = number_texts(texts[1], _NO_LABEL | {clean_label(missing)} - {"None"})
+        marks = set() if missing is None else {clean_label(float(missing))}
+        labels, y = _number(texts[1], clean_label, _NO_LABEL | marks)
     named = [columns.names[place] for place in given], [columns.names[place] for place in wanted]
     x = numbers[:, : len(given)]
     return TaskRows(columns.names[owner], *named, task_names, owners, x, y, labels)
@@ -127,11 +131,38 @@ def _others(columns: Columns, taken: Sequence[int]) -> list[int]:
     ]
 
 
-def number_texts(cells: Sequence[Any], gaps: set[str]) -> tuple[list[str], NDArray[np.int64]]:
-    """The different texts, in their order of appearance, and each cell's place among them or -1."""
+def _number(
+    cells: Sequence[Any], clean: Callable[[Any], str], gaps: set[str]
+) -> tuple[list[str], NDArray[np.int64]]:
+    """The different texts, in order of appearance, and each cell's place among them or -1."""
     found: dict[str, int] = {}
     places = {}
     for cell in dict.fromkeys(cells):
-        text = clean_label(cell)
+        text = "" if cell is None else clean(cell)
         places[cell] = -1 if text.casefold() in gaps else found.setdefault(text, len(found))
     return list(found), np.fromiter(map(places.__getitem__, cells), np.int64, len(cells))
+
+
+def draw_task_rows(
+    draw: DrawTask, random: np.random.Generator, count: int, kind: TargetKind | None = None
+) -> TaskRows:
+    """The rows of so many tasks from a user's function. Without `kind`, floats are numbers."""
+    tasks = [draw(random) for _ in range(count)]
+    try:
+        inputs, targets = ([np.asarray(v) for v in part] for part in zip(*tasks, strict=True))
+        counts, x, y = list(map(len, inputs)), np.concatenate(inputs), np.concatenate(targets)
+        x, y = x.astype(np.float64), y.reshape(len(y), -1)
+        has_labels = kind == "labels" or (kind is None and y.dtype.kind != "f")
+        y = y.reshape(len(y)) if has_labels else y.astype(np.float64)
+        if x.ndim > 2 or counts != list(map(len, targets)):
+            raise ValueError(f"it gave shapes such as {inputs[0].shape} and {targets[0].shape}")
+    except (TypeError, ValueError) as error:
+        raise SpirulaError(
+            "The function must return one task: inputs (rows, features), and labels (rows,) or "
+            f"numbers (rows, outputs). But {error}."
+        ) from error
+    if not all(np.isfinite(part).all() for part in (x, y) if part.dtype.kind == "f"):
+        raise SpirulaError("The function drew a task with a gap or an infinity.")
+    labels, y = _number(y.tolist(), clean_label, set()) if has_labels else (None, y)
+    names, owners = list(map(str, range(count))), np.arange(count).repeat(counts)
+    return TaskRows(None, [], [], names, owners, x.reshape(len(x), -1), y, labels)

@@ -5,6 +5,7 @@ from spirula.models.classifier import Classifier
 from spirula.models.embeddings import ConvEmbedding, PixelEmbedding, ResNetEmbedding
 from spirula.models.few_shot import FewShotModel
 from spirula.models.folder import load, save
+from spirula.models.in_context import FewShotClassifier, FewShotRegressor
 from spirula.models.language import LanguageModel
 from spirula.models.policy import Policy
 from spirula.models.signal import SignalModel
@@ -16,7 +17,9 @@ __all__ = [
     "Classifier",
     "ConvEmbedding",
     "FeedForward",
+    "FewShotClassifier",
     "FewShotModel",
+    "FewShotRegressor",
     "HyenaBlock",
     "LanguageModel",
     "PixelEmbedding",

@@ -20,6 +20,8 @@ _CONFIDENCE = 10.0
 class EpisodeModel(nn.Module, ABC):
     """A model that adapts to a task from its examples, without gradients."""
 
+    example_shape: tuple[int, ...]
+
     @abstractmethod
     def embed(self, examples: Tensor) -> Tensor:
         """(count, features): the vectors that `predict` takes."""
@@ -34,6 +36,18 @@ class EpisodeModel(nn.Module, ABC):
     @abstractmethod
     def restart(self) -> None:
         """Put SNAIL's weights back to where its training starts."""
+
+    def check_shape(self, examples: Tensor) -> None:
+        if tuple(examples.shape[1:]) != self.example_shape:
+            raise SpirulaError(
+                f"This model takes examples of shape {self.example_shape}, "
+                f"not {tuple(examples.shape[1:])}."
+            )
+
+    def as_floats(self, examples: Tensor) -> Tensor:
+        """On SNAIL's device and in its type. Bytes, as images have, are scaled to end at 1."""
+        floats = examples.to(next(self.get_submodule("snail").parameters()))
+        return floats / 255 if examples.dtype == torch.uint8 else floats
 
 
 class FewShotModel(EpisodeModel):
@@ -66,16 +80,8 @@ class FewShotModel(EpisodeModel):
 
     def embed(self, examples: Tensor) -> Tensor:
         """(count, features) with an RMS of 1. Images are bytes, or floats from 0 to 1."""
-        if tuple(examples.shape[1:]) != self.example_shape:
-            raise SpirulaError(
-                f"This model takes examples of shape {self.example_shape}, "
-                f"not {tuple(examples.shape[1:])}."
-            )
-        weight = next(self.snail.parameters())
-        examples = (
-            examples.to(weight) / 255 if examples.dtype == torch.uint8 else examples.to(weight)
-        )
-        return self.reduce(self.describe(examples))
+        self.check_shape(examples)
+        return self.reduce(self.describe(self.as_floats(examples)))
 
     def describe(self, examples: Tensor) -> Tensor:
         """The embedding's unit vectors for float examples, in each pose side by side."""

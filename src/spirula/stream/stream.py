@@ -24,6 +24,7 @@ from spirula.errors import SpirulaError, check_count
 from spirula.layers.wrappers import unwrap
 from spirula.models import FewShotModel, Policy
 from spirula.models.folder import Location
+from spirula.models.in_context import InContextModel
 from spirula.stream import states
 from spirula.stream.shortcut import Shortcut
 
@@ -211,6 +212,8 @@ def sequence_model(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise SpirulaError(f"This needs a torch module, not a {type(model).__name__}.")
     model = unwrap(model)
+    if isinstance(model, InContextModel):
+        model.snail.check_streamable()
     model = model.snail if isinstance(model, FewShotModel) else model
     return model.actor if isinstance(model, Policy) else model
 

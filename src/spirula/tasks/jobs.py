@@ -66,7 +66,7 @@ class Run(_OnDevice):
     """Stream inputs through a model, in constant memory, or sample text from it."""
 
     data: Positional[Path | None] = None
-    """The inputs, or - for a pipe. For a few-shot model, an image or a folder or zip of them."""
+    """The inputs, or - for a pipe. For a few-shot model, a table of tasks or the queries."""
     out: Path | None = None
     """A new .csv, .tsv, .wav or .flac file, or - for a pipe: the default for pipes and text."""
     overwrite: bool = False

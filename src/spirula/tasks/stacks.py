@@ -23,7 +23,13 @@ def products_in(precision: Precision, model: Any) -> torch.autocast:
 
 
 def build_snail(device: str, steps: int, *arguments: Any, **named: Any) -> SNAIL:
-    """`SNAIL(*arguments, **named)`, if it can train on batches of so many steps on the device.
+    """`SNAIL(*arguments, **named)`, if it passes `check_snail`."""
+    check_snail(device, steps, *arguments, **named)
+    return SNAIL(*arguments, **named)
+
+
+def check_snail(device: str, steps: int, *arguments: Any, **named: Any) -> None:
+    """Refuse a SNAIL that cannot train on batches of so many steps on the device.
 
     Its sizes come from the user's text, so it is first built without any memory.
     """
@@ -36,7 +42,6 @@ def build_snail(device: str, steps: int, *arguments: Any, **named: Any) -> SNAIL
         raise SpirulaError("The stack has too many weights to count. Use a smaller one.") from error
     widths = sum(getattr(module, "out_channels", None) or 0 for module in outline.modules())
     check_step_size(sum(weight.numel() for weight in outline.parameters()), steps * widths, device)
-    return SNAIL(*arguments, **named)
 
 
 def check_step_size(weights: float, values: float, device: str) -> None:

@@ -49,6 +49,15 @@ def has_checkpoint(folder: Path) -> bool:
     return False
 
 
+def checkpoint_holds(folder: Path, name: str) -> bool:
+    """Whether there is a sound checkpoint whose model has a tensor of this name."""
+    try:
+        with safetensors.safe_open(folder / CHECKPOINT, "pt") as file:
+            return f"model/{name}" in file.keys()  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
 def read_checkpoint(
     folder: Path,
     model: nn.Module,

@@ -1,259 +1,90 @@
-"""Training a few-shot model: first its embedding alone, then SNAIL on that embedding."""
+"""Fitting a few-shot model, by the recipe that its data calls for."""
 
-import dataclasses
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from spirula.data.classes import Classes, read_classes
+from spirula.data.tables import SUFFIXES as TABLES
 from spirula.errors import SpirulaError
-from spirula.models import ConvEmbedding, FewShotModel, ResNetEmbedding, load
-from spirula.models.few_shot import POSES
+from spirula.models import load
+from spirula.models.few_shot import EpisodeModel
 from spirula.models.folder import open_as
-from spirula.models.snail import FEW_SHOT
-from spirula.tasks.few_shot.episodes import Indices, distort, draw_episodes, pick_examples
-from spirula.tasks.few_shot.options import FitFewShot
-from spirula.tasks.few_shot.use import embed_all, score_episodes
-from spirula.tasks.stacks import build_snail
-from spirula.training import processes
-from spirula.training.devices import mixed_precision
-from spirula.training.optimizers import rise_and_fall
-from spirula.training.runner import Metric, Step, fitting, seeded, train
-from spirula.training.soap import SOAP
+from spirula.tasks.few_shot.matcher import MatcherTask
+from spirula.tasks.few_shot.options import BUILT_IN, FitFewShot
+from spirula.tasks.few_shot.sizing import learning_classes, learning_tasks
+from spirula.training.checkpoint import checkpoint_holds
+from spirula.training.runner import Task, fitting, seeded, train
 
-_BUILT_IN = "conv", "resnet"
-_BATCH_PIXELS, _POOL_BATCHES = 384 * 28 * 28, 32
-_SHARPNESS = 16.0  # of cosines, in the embedding's own loss
-_EPISODES, _QUERIES = 12, 3  # in a step, and for each class
-_MOST_STEPS, _EPOCHS = 20_000, 400
+_OF_TABLES = "task", "input", "target", "missing"
+_OF_IMAGES = "preset", "image_size", "turns", "distortion"
+_OF_MATCHERS = "temporal", "window", "embedding_share", "snail_learning_rate"
 
 
-def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> FewShotModel:
+def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> EpisodeModel:
     """Train a model, and return the best weights, which are also saved in `options.out`.
 
-    `embedding` replaces the built-in ones: any module from examples to (batch, features).
+    Args:
+        options: their `data` may be a function that draws a task. It takes a NumPy generator, and
+            returns inputs (rows, features) and targets: floats (rows,) or (rows, outputs), or
+            labels (rows,). A task needs more rows than `shots`.
+        embedding: any module from examples to (batch, features), in the place of a built-in one.
+
+    Returns:
+        A `FewShotRegressor` or a `FewShotClassifier` or, where SNAIL starts as a matcher, a
+        `FewShotModel`.
     """
     _refuse_unused(options, embedding is not None)
+    is_learned = embedding is None and _has_fixed_vectors(options)
     options = options.with_preset()
     with fitting(options):
         with seeded(options.seed):
-            task = _FewShotTask(options, embedding)
+            task: Task
+            if _has_tasks(options):
+                task = learning_tasks(options)
+            elif is_learned:
+                task = learning_classes(options)
+            else:
+                task = MatcherTask(options, embedding)
         train(task, options)
-        return open_as(FewShotModel, load(options.out, external=embedding))
+        return open_as(EpisodeModel, load(options.out, external=embedding))  # type: ignore[type-abstract]
+
+
+def _has_tasks(options: FitFewShot) -> bool:
+    return callable(options.data) or options.task is not None
+
+
+def _has_fixed_vectors(options: FitFewShot) -> bool:
+    """Whether nothing asks for a matcher: no option, and no matcher's run that is to go on."""
+    if _has_tasks(options) or Path(options.data).suffix.lower() != ".npz":
+        return False
+    is_begun = options.resume and checkpoint_holds(options.out, "centre")
+    return not is_begun and not _given(options, (*_OF_MATCHERS, "stack", "embedding"))
+
+
+def _given(options: FitFewShot, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if getattr(options, name) != getattr(FitFewShot, name)]
 
 
 def _refuse_unused(options: FitFewShot, has_module: bool) -> None:
     unused = {"embedding": "a module was given"} if has_module else {}
-    if options.embedding not in (None, *_BUILT_IN):
-        unused["image_size"] = "the embedding has its own"
-    if Path(options.data).suffix.lower() == ".npz":
-        names = ["preset", "image_size", "turns", "distortion"]
-        names += ["embedding"] if options.embedding in _BUILT_IN else []
-        unused |= dict.fromkeys(names, "the data is vectors")
-    for name, reason in unused.items():
-        if getattr(options, name) != getattr(FitFewShot, name):
-            raise SpirulaError(f"{name} cannot be set here: {reason}.")
-
-
-class _FewShotTask:
-    validations, metric = 20, Metric("validation_error", better="lower")
-
-    def __init__(self, options: FitFewShot, embedding: nn.Module | None) -> None:
-        self.options, shape = options, None
-        if embedding is None and options.embedding not in _BUILT_IN:
-            donor = open_as(FewShotModel, Path(str(options.embedding)))
-            embedding, shape = donor.embedding, donor.example_shape
-        self.training, self.held_out = _read(options, shape)
-        self.examples = torch.from_numpy(self.training.examples)
-        self.fingerprint = f"{zlib.crc32(np.ascontiguousarray(self.training.examples).data):08x}"
-        self.poses = POSES if self.examples.dim() == 4 and options.turns else 1
-        self.pool: Tensor | None = None
-        self.held_vectors: Tensor | None = None
-        self.batch = max(16, min(384, _BATCH_PIXELS // self.examples[0, 0].numel()))
-        self.model = _build(options, embedding, self.examples[:2])
-        is_trainable = any(weight.requires_grad for weight in self.model.embedding.parameters())
-        self.share = options.embedding_share * is_trainable
-        passes = _EPOCHS * len(self.examples) // self.batch
-        self.default_steps = min(_MOST_STEPS if self.share else 3000, 500 + passes)
-
-    def optimizer(self) -> torch.optim.Optimizer:
-        rate, decay = self.options.learning_rate, self.options.weight_decay
-        groups = [
-            {"params": self.model.embedding.parameters(), "weight_decay": decay},
-            {"params": self.model.snail.parameters(), "lr": self.options.snail_learning_rate},
-        ]
-        return SOAP(groups, rate)
-
-    def schedule(self, done: float) -> float:
-        if done < self.share:
-            return rise_and_fall(done / self.share)
-        return rise_and_fall((done - self.share) / (1 - self.share))
-
-    def losses(self, step: Step) -> Iterator[Tensor]:
-        """Each process draws its own batch, since the examples in one are scored on each other."""
-        random = step.random.spawn(processes.index())[-1] if processes.index() else step.random
-        yield processes.mean(self._loss(random, step.done))
-
-    def _loss(self, random: np.random.Generator, done: float) -> Tensor:
-        if done < self.share:
-            examples, shape = self._draw(random, self.batch // 2, 2)
-            with mixed_precision(examples.device, self.options.precision):
-                vectors = self.model.embedding(examples)
-            return _nearest_example_loss(F.normalize(vectors.float(), dim=1).unflatten(0, shape))
-        if self.pool is None:
-            self.pool = self._embed_pool()
-        return self._episode_loss(random, self.pool)
-
-    def _draw(
-        self, random: np.random.Generator, classes: int, size: int
-    ) -> tuple[Tensor, tuple[int, ...]]:
-        """Examples of up to so many classes, in a row, and their (classes, size).
-
-        An image in another pose is of another class.
-        """
-        counts, choices = self.training.counts, len(self.training.counts) * self.poses
-        poses, chosen = np.divmod(random.choice(choices, min(classes, choices), False), len(counts))
-        picks = pick_examples(random, counts, chosen, min(size, counts[chosen].min()))
-        examples = self.examples[picks.ravel()].to(next(self.model.snail.parameters()).device)
-        if examples.dim() == 4:
-            each = torch.from_numpy(poses.repeat(picks.shape[1]))
-            examples = distort(examples / 255, each, self.options.distortion)
-        return examples, picks.shape
-
-    @torch.no_grad()
-    def _embed_pool(self) -> Tensor:
-        """(classes, size, features). The embedding is now fixed, so one pool serves throughout."""
-        size = 2 * (self.options.shots + _QUERIES)
-        classes = max(self.options.ways, _POOL_BATCHES * self.batch // size)
-        with seeded(self.options.seed):  # a resumed run makes the same pool
-            examples, shape = self._draw(np.random.default_rng(self.options.seed), classes, size)
-        self.model.embedding.eval()
-        described = torch.cat([self.model.describe(part) for part in examples.split(self.batch)])
-        self.model.fit_reduction(described.unflatten(0, shape))
-        return self.model.reduce(described).view(*shape, -1)
-
-    def _episode_loss(self, random: np.random.Generator, pool: Tensor) -> Tensor:
-        classes, size, features = pool.shape
-        most = self.options.ways
-        ways = most if random.random() < 0.7 else int(random.integers(2, most + 1))
-        shots = 1 if random.random() < 0.4 else int(random.integers(1, self.options.shots + 1))
-        counts: Indices = np.full(classes, size)
-        drawn = draw_episodes(random, counts, _EPISODES, ways, shots, min(_QUERIES, size - shots))
-        support, labels, queries, answers = (torch.from_numpy(x).to(pool.device) for x in drawn)
-
-        # Shuffled and flipped features keep every distance, and leave no class to memorise.
-        signs = torch.randn(features).sign().to(pool)
-        order = torch.randperm(features)
-        support, queries = (
-            pool.flatten(0, 1)[picks][..., order] * signs for picks in (support, queries)
-        )
-        # Some episodes stop early, so that classes have unequal counts.
-        lengths = torch.randint(ways * shots // 2, 3 * ways * shots, (_EPISODES,)).clamp(
-            1, ways * shots
-        )
-        read = (torch.arange(ways * shots) < lengths[:, None]).to(pool.device)
-        known = (F.one_hot(labels, most) * read[..., None]).any(1)
-
-        state = self.model.remember(support, labels, lengths=lengths)
-        logits = self.model.answer(queries, state).masked_fill(~known[:, None], -1e4)
-        answers = answers.masked_fill(~known.gather(1, answers), -100)
-        return F.cross_entropy(logits.flatten(0, 1), answers.flatten())
-
-    def validate(self) -> dict[str, float]:
-        vectors, counts = self.held_vectors, self.held_out.counts
-        if vectors is None:
-            vectors = embed_all(self.model, self.held_out.examples)
-            self.held_vectors = None if self.pool is None else vectors
-        ways = min(self.options.ways, len(counts))
-        errors = {
-            shots: 1
-            - score_episodes(
-                self.model, vectors, counts, 20_000 // (ways * shots), ways, shots
-            ).mean()
-            for shots in sorted({1, self.options.shots})
-        }
-        named = {f"{shots}-shot_error": float(error) for shots, error in errors.items()}
-        return {"validation_error": float(np.mean(list(errors.values()))), **named}
-
-
-def _nearest_example_loss(pool: Tensor) -> Tensor:
-    """Each column of pool (classes, size, features) is in turn the support for the others."""
-    classes, size, _ = pool.shape
-    logits = torch.einsum("cif,djf->ijcd", pool, pool) * _SHARPNESS
-    pairs = logits[~torch.eye(size, dtype=torch.bool, device=pool.device)]
-    answers = torch.arange(classes, device=pool.device).repeat(len(pairs))
-    return F.cross_entropy(pairs.flatten(0, 1), answers)
-
-
-def _read(options: FitFewShot, shape: tuple[int, ...] | None) -> tuple[Classes, Classes]:
-    """Classes for training and, unless they are given, an eighth of them for validation."""
-    data, fewest = Path(options.data), options.shots + 1
-    size, channels = (shape[-1], shape[0]) if shape else (int(options.image_size or 0), None)
-    split = options.split and Path(options.split)
-    training = read_classes(
-        data, size=size, channels=channels, split=split, turns=False, fewest=fewest
-    )
-    needed = options.ways + 2 * (options.validation is None)
-    if len(training.names) < needed:
-        raise SpirulaError(
-            f"{data} has {len(training.names)} classes, and {options.ways} ways need {needed}"
-            f"{', two of them for validation' if options.validation is None else ''}."
-        )
-    if options.validation is None:
-        count = min(max(2, len(training.names) // 8), len(training.names) - options.ways)
-        held = np.random.default_rng(0).permutation(len(training.names)) < count
-        return _subset(training, ~held), _subset(training, held)
-
-    other = Path(options.validation)
-    source, split = (data, other) if other.suffix.lower() == ".txt" else (other, None)
-    channels = training.examples.shape[1]
-    held_out = read_classes(
-        source, size=size, channels=channels, split=split, turns=False, fewest=fewest
-    )
-    if held_out.examples.shape[1:] != training.examples.shape[1:]:
-        raise SpirulaError(f"The examples in {other} are not of the kind and size in {data}.")
-    if len(held_out.names) < 2:
-        raise SpirulaError(f"{other} gives one class, and validation needs at least two.")
-    if split and (both := set(training.names) & set(held_out.names)):
-        raise SpirulaError(f"{min(both)!r} is a class for both training and validation.")
-    return training, held_out
-
-
-def _subset(classes: Classes, chosen: np.ndarray) -> Classes:
-    names = [name for name, is_chosen in zip(classes.names, chosen, strict=True) if is_chosen]
-    examples = classes.examples[chosen.repeat(classes.counts)]
-    return dataclasses.replace(
-        classes, names=names, examples=examples, counts=classes.counts[chosen]
-    )
-
-
-def _build(options: FitFewShot, embedding: nn.Module | None, sample: Tensor) -> FewShotModel:
-    channels, size = sample.shape[1], sample.shape[-1]
-    if embedding is None and sample.dim() == 2:
-        embedding = nn.Identity()
-    elif embedding is None:
-        is_small = options.embedding == "conv"
-        embedding = ConvEmbedding(channels, size) if is_small else ResNetEmbedding(channels)
-    with torch.no_grad():
-        vectors = embedding.cpu().eval()(sample.float())
-    if vectors.dim() != 2:
-        raise SpirulaError(
-            f"The embedding must return (batch, features), not {tuple(vectors.shape)}."
-        )
-    posed = vectors.shape[1] if sample.dim() == 4 and options.turns else 0
-    ways, features = options.ways, posed * 3 // 2 or vectors.shape[1]
-    attention = f"attention({features + 16}, {max(32, ways)})"
-    stack = options.stack or f"{attention} tc(16) {attention} tc(16) {attention}"
-    sizes = features + ways, ways, ways * options.shots + 1, FEW_SHOT if stack == "paper" else stack
-    steps = _EPISODES * ways * (options.shots + _QUERIES)
-    snail = build_snail(
-        options.device, steps, *sizes, temporal=options.temporal, window=options.window
-    )
-    model = FewShotModel(embedding, snail, sample.shape[1:], posed)
-    model.start_as_matcher()
-    return model
+    if _has_tasks(options):
+        if has_module:
+            raise SpirulaError("An embedding cannot be given here: the data is tasks of rows.")
+        names = *_OF_IMAGES, *_OF_MATCHERS, "embedding", "split", "ways", "precision"
+        unused |= dict.fromkeys(names, "the data is tasks of rows")
+        if callable(options.data):
+            unused |= dict.fromkeys(_OF_TABLES, "the data is a function")
+        elif not options.target:
+            raise SpirulaError("Name the columns to predict with --target.")
+    else:
+        suffix = Path(options.data).suffix.lower()
+        if suffix in TABLES:
+            raise SpirulaError("Name the column that tells the table's tasks apart with --task.")
+        unused |= dict.fromkeys((*_OF_TABLES, "target_kind"), "the data is not a table of tasks")
+        if options.embedding not in (None, *BUILT_IN):
+            unused["image_size"] = "the embedding has its own"
+        if suffix == ".npz":
+            names = *_OF_IMAGES, *["embedding"] * (options.embedding in BUILT_IN)
+            unused |= dict.fromkeys(names, "the data is vectors")
+    for name in _given(options, tuple(unused)):
+        raise SpirulaError(f"{name} cannot be set here: {unused[name]}.")

@@ -16,7 +16,7 @@ class _Split:
 @dataclass(kw_only=True)
 class EvalFewShot(_Split, Eval):
     shots: int | None = None
-    """Examples of each class. By default 1."""
+    """Examples of each class, by default 1; or rows of a task, by default as in the fit."""
     ways: int | None = None
     """Classes in an episode. By default, the most that the model takes."""
     episodes: int | None = None
@@ -25,13 +25,19 @@ class EvalFewShot(_Split, Eval):
     """The same seed gives the same episodes."""
 
     def summarise(self, figures: Figures) -> str:
-        return "{ways}-way {shots}-shot accuracy {accuracy:.2%} +- {interval:.2%}".format(**figures)
+        if "rmse" in figures:
+            form, line = ".4g", "RMSE {rmse:.4g}, with {coverage:.1%} inside its 90% intervals"
+        else:
+            form, line = ".2%", "accuracy {accuracy:.2%} +- {interval:.2%}"
+        setting = "{ways}-way {shots}-shot " if "ways" in figures else "From {shots} examples: "
+        others = (f"{name} {value:{form}}" for name, value in figures["baselines"].items())
+        return f"{(setting + line).format(**figures)}\nOn the same episodes: {', '.join(others)}"
 
 
 @dataclass(kw_only=True)
 class RunFewShot(Run):
-    support: Path
-    """A folder or zip with a sub-folder of examples for each class."""
+    support: Path | None = None
+    """The labelled examples of the new classes. A table of tasks holds its own."""
 
 
 @dataclass(kw_only=True)
@@ -41,7 +47,7 @@ class InspectFewShot(_Split, Inspect):
 
 JOB = Job(
     name="fewshot",
-    model="FewShotModel",
+    model="EpisodeModel",
     fit=Command(FitFewShot, "fit.fit_fewshot"),
     eval=Command(EvalFewShot, "use.evaluate_fewshot"),
     run=Command(RunFewShot, "use.run_fewshot"),

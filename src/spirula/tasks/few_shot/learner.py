@@ -1,63 +1,137 @@
-"""A few-shot model that is taught new classes by example, without gradients."""
+"""A few-shot model that is taught a new task by example, without gradients."""
 
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from spirula.data.report import listed
+from spirula.data.sequences.example import clean_label
 from spirula.errors import SpirulaError
-from spirula.models import FewShotModel
-from spirula.models.folder import Location, open_as
+from spirula.models import FewShotClassifier, FewShotModel, FewShotRegressor, load
+from spirula.models.folder import Location
+from spirula.models.in_context import check_examples
+
+
+class Estimate(NamedTuple):
+    """A predicted number. The truth is within 1.645 spreads of the mean nine times in ten."""
+
+    mean: Any
+    spread: Any
+
+
+def open_model(model: nn.Module | Location) -> Any:
+    """A few-shot model of any kind in evaluation mode, given itself or its folder."""
+    found = model if isinstance(model, nn.Module) else load(model)
+    if not isinstance(found, FewShotModel | FewShotClassifier | FewShotRegressor):
+        raise SpirulaError(f"This needs a few-shot model, not a {type(found).__name__}.")
+    return found.eval()
 
 
 class Learner:
-    """An example is an image's path, a Pillow image, or an array of the model's `example_shape`."""
+    """Learns one task from examples, and then predicts its labels or its numbers.
+
+    An example is an array of the model's `example_shape`; for a model of images, also a path or a
+    Pillow image; and for a model of a table, also a mapping from its columns' names.
+
+    Args:
+        model: what `fit_fewshot` returned, or its folder.
+    """
 
     def __init__(self, model: nn.Module | Location) -> None:
-        self.model = open_as(FewShotModel, model).eval()
+        self.model = open_model(model)
         self.forget()
 
     def forget(self) -> None:
-        """Drop every example and label."""
-        self.labels: list[Hashable] = []
-        self._state = self.model.snail.init_state(1)
+        """Drop every example, and so start a new task."""
+        self.labels: list[Hashable] = list(getattr(self.model, "labels", ()))
+        self._examples: list[tuple[Tensor, Tensor]] = []
+        # A matcher's SNAIL is causal, so its state sums up the examples.
+        is_causal = isinstance(self.model, FewShotModel)
+        self._state = self.model.snail.init_state(1) if is_causal else None
 
     @torch.no_grad()
-    def learn(self, example: Any, label: Hashable) -> None:
-        labels = self.labels if label in self.labels else [*self.labels, label]
-        if len(labels) > self.model.ways:
+    def learn(self, example: Any, label: Any) -> None:
+        """Take one example with its label or, for a model of numbers, its number or numbers."""
+        if isinstance(self.model, FewShotRegressor):
+            labels, target = [], _as_numbers(label, (self.model.outputs,), "A target")
+        else:
+            labels = self._with(label)
+            target = torch.tensor(labels.index(label))
+        vectors = self._embed([example])
+        target = target.to(vectors.device)[None, None]
+        if self._state is None:
+            check_examples(len(self._examples) + 1, "With this one, the learner")
+            self._examples.append((vectors, target))
+        else:
+            self._state = self.model.remember(vectors, target, self._state)
+        self.labels = labels
+
+    def _with(self, label: Hashable) -> list[Hashable]:
+        """The labels, with this one among them."""
+        if label in self.labels:
+            return self.labels
+        if shared := list(map(str, getattr(self.model, "labels", ()))):
+            if (name := clean_label(label)) not in shared:
+                raise SpirulaError(f"This model's labels are {listed(shared)}, not {label!r}.")
+            return [label if n == name else old for n, old in zip(shared, self.labels, strict=True)]
+        if len(self.labels) == self.model.ways:
             raise SpirulaError(
                 f"This model tells {self.model.ways} classes apart, and {label!r} would be one "
                 "more. Fit one with more ways."
             )
-        vectors = self._embed([example])
-        index = torch.tensor([[labels.index(label)]], device=vectors.device)
-        self._state, self.labels = self.model.remember(vectors, index, self._state), labels
+        return [*self.labels, label]
 
-    def predict(self, example: Any) -> dict[Hashable, float]:
-        """The probability of each label. It changes nothing."""
+    def predict(self, example: Any) -> Any:
+        """A dict of each label's probability, or an `Estimate`. It changes nothing.
+
+        An estimate holds floats or, for several targets, lists of them.
+        """
+        if isinstance(self.model, FewShotRegressor):
+            return Estimate(*(part[0].squeeze(0).tolist() for part in self.estimates([example])))
         return dict(zip(self.labels, self.probabilities([example])[0].tolist(), strict=True))
 
-    @torch.no_grad()
     def probabilities(self, examples: Iterable[Any]) -> Tensor:
         """(examples, labels), in the order of `labels`. No example affects another's answer."""
+        if isinstance(self.model, FewShotRegressor):
+            raise SpirulaError("This model predicts numbers. Call estimates.")
         if not self.labels:
             raise SpirulaError("The learner has seen no example yet. Call learn first.")
-        logits = self.model.answer(self._embed(examples), self._state)
-        return logits[0, :, : len(self.labels)].softmax(1).cpu()
+        return self._answer(examples)[:, : len(self.labels)].softmax(1)
+
+    def estimates(self, examples: Iterable[Any]) -> Estimate:
+        """The means and the spreads, each (examples, targets), in the data's units."""
+        if not isinstance(self.model, FewShotRegressor):
+            raise SpirulaError("This model predicts labels. Call probabilities.")
+        return Estimate(*self._answer(examples).chunk(2, dim=1))
+
+    @torch.no_grad()
+    def _answer(self, examples: Iterable[Any]) -> Tensor:
+        queries = self._embed(examples)
+        if self._state is not None:
+            answers: Tensor = self.model.answer(queries, self._state)
+        elif self._examples:
+            known = (torch.cat(part, dim=1) for part in zip(*self._examples, strict=True))
+            answers = self.model.predict(*known, queries)
+        else:
+            shape = (1, 0) if self.labels else (1, 0, self.model.outputs)
+            none = queries.new_zeros(shape, dtype=torch.int64)
+            answers = self.model.predict(queries[:, :0], none, queries)
+        return answers[0].cpu()
 
     def _embed(self, examples: Iterable[Any]) -> Tensor:
         tensors = [self._as_tensor(example) for example in examples]
         if not tensors:
-            raise SpirulaError("There is no example to classify.")
-        return self.model.embed(torch.stack(tensors))[None]
+            raise SpirulaError("There is no example to answer.")
+        vectors: Tensor = self.model.embed(torch.stack(tensors))
+        return vectors[None]
 
     def _as_tensor(self, example: Any) -> Tensor:
-        shape = self.model.example_shape
+        shape, columns = self.model.example_shape, getattr(self.model, "inputs", ())
         if len(shape) == 3 and not isinstance(example, Tensor | np.ndarray | list):
             from spirula.data.images import prepare_image
 
@@ -65,13 +139,28 @@ class Learner:
             example = prepare_image(image, size=shape[1], channels=shape[0])
         elif isinstance(example, str | os.PathLike):
             raise SpirulaError(f"This model takes vectors of {shape[0]} numbers, not a file.")
-        tensor = (
-            example if isinstance(example, Tensor) else torch.tensor(np.ascontiguousarray(example))
+        elif isinstance(example, Mapping) and columns:
+            for name in (name for name in columns if name not in example):
+                raise SpirulaError(f"The example lacks the column {name!r}.")
+            example = [example[name] for name in columns]
+        tensor = _as_numbers(example, shape, "An example")
+        if len(shape) < 3:
+            if (missing := getattr(self.model, "missing", None)) is not None and missing in tensor:
+                raise SpirulaError(f"The example has a gap, which {missing:g} marks.")
+            return tensor
+        is_float = torch.as_tensor(example[0][0][0]).is_floating_point()
+        return tensor.float() if is_float else tensor.float() / 255
+
+
+def _as_numbers(values: Any, shape: tuple[int, ...], what: str) -> Tensor:
+    """In float64, where a small change survives on a large offset."""
+    try:
+        array = values if isinstance(values, Tensor) else np.array(values, np.float64)
+    except (TypeError, ValueError):
+        raise SpirulaError(f"{what} must be numbers of shape {shape}, not {values!r}.") from None
+    tensor = torch.atleast_1d(torch.as_tensor(array).double())
+    if tensor.shape != shape or not tensor.isfinite().all():
+        raise SpirulaError(
+            f"{what} must be finite and of shape {shape}, not {tuple(tensor.shape)}."
         )
-        if tensor.shape != shape or not tensor.isfinite().all():
-            raise SpirulaError(
-                f"An example must be finite and of shape {shape}, not {tuple(tensor.shape)}."
-            )
-        if len(shape) == 3 and not tensor.is_floating_point():
-            return tensor / 255
-        return tensor.float()
+    return tensor  # type: ignore[no-any-return]

@@ -14,6 +14,7 @@ from spirula.errors import (
 )
 from spirula.training.options import Precision, Settings, Training
 
+BUILT_IN = "conv", "resnet"
 PRESETS: dict[str, Settings] = {
     "drawings": {"embedding": "conv", "image_size": 28, "turns": True},
     "mini-imagenet": {"embedding": "resnet", "image_size": 84, "turns": False, "stack": "paper"},
@@ -22,18 +23,19 @@ PRESETS: dict[str, Settings] = {
 
 @dataclass
 class FitFewShot(Training):
-    """Learn to tell new classes apart from a few examples of each."""
+    """Learn to adapt to a new task, or to tell new classes apart, from a few examples."""
 
     data: Positional[Path]
-    """A folder or zip with a sub-folder of images for each class, or an .npz of vectors."""
+    """A table of tasks, a folder or zip with a sub-folder of images for each class, or an .npz of
+    vectors. In Python, also a function that draws a task."""
     ways: int = 5
     """The most classes that the model will tell apart."""
     shots: int = 5
-    """The most examples of a class that it trains with."""
+    """The examples that it trains with: rows of a task, or examples of each class."""
     split: Path | None = None
     """A list of the classes to train on, one a line."""
     validation: Path | None = None
-    """A .txt list or other data: the classes that pick the best weights. By default, an eighth."""
+    """A .txt list or other data: what picks the best weights. By default, an eighth is held out."""
     preset: Literal["drawings", "mini-imagenet"] = "drawings"
     """Fills in the next four."""
     embedding: str | None = None
@@ -53,13 +55,30 @@ class FitFewShot(Training):
     distortion: float = 1.0
     """How much training images are warped at random."""
     learning_rate: float = 0.008
-    """The embedding's highest rate."""
+    """The highest rate: of the embedding where one is trained, and otherwise of SNAIL."""
     weight_decay: float = 0.05
-    """Weight decay for the embedding."""
+    """Weight decay, for the same part."""
     snail_learning_rate: float = 0.0002
-    """SNAIL's highest rate."""
+    """SNAIL's highest rate where it starts as a matcher."""
     precision: Precision = "auto"
     """The embedding's type in training. auto is bfloat16 where that is native."""
+    task: str | None = None
+    """A table's column that names each row's task, such as its sensor, patient or day."""
+    input: tuple[str, ...] = ()
+    """A table's input columns. By default, all its other columns of numbers."""
+    target: tuple[str, ...] = ()
+    """A table's columns of numbers to predict, or its one column of labels."""
+    target_kind: Literal["numbers", "labels"] | None = None
+    """By default, text and at most 10 different whole numbers are labels."""
+    missing: float | None = None
+    """A number that marks a gap in the table, such as -200."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.input, self.target = (
+            (names,) if isinstance(names, str) else tuple(names)
+            for names in (self.input, self.target)
+        )
 
     def with_preset(self) -> Self:
         return self.filled_from(PRESETS, self.preset)
@@ -70,6 +89,7 @@ class FitFewShot(Training):
         check_count("shots", self.shots)
         check_count("image_size", self.image_size, 4)
         check_choice("precision", self.precision, get_args(Precision))
+        check_choice("target_kind", self.target_kind or "numbers", ("numbers", "labels"))
         for name in ("learning_rate", "snail_learning_rate"):
             check_number(name, getattr(self, name), 0)
         for name, most in (

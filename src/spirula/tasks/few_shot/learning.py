@@ -1,0 +1,255 @@
+"""Training SNAIL from random weights to adapt to a task, on episodes of many tasks."""
+
+import itertools
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spirula.models import FewShotClassifier, FewShotRegressor
+from spirula.models.in_context import InContextModel
+from spirula.models.plain_fits import ridge_regression
+from spirula.tasks.few_shot.episodes import Episodes
+from spirula.tasks.few_shot.options import FitFewShot
+from spirula.tasks.few_shot.pools import Batch, Pool
+from spirula.tasks.few_shot.scores import SPREADS_FOR_90
+from spirula.training import processes
+from spirula.training.devices import device_of
+from spirula.training.optimizers import make_optimizer, rise_and_fall
+from spirula.training.runner import Metric, Step
+
+QUERIES, _QUERIES_A_CLASS = 12, 3
+STEP_ROWS, _STEP_CELLS = 768, 6144  # through the SNAIL of rows, and through that of columns
+_MOST_STEPS, _FEWEST_STEPS, _PASSES = 6000, 200, 300
+_CHECKED_ROWS = 16_000  # in the episodes that validate, and in those that tune a plain fit
+_MANY_TASKS = 1000
+_GAIN, _SLOPES, _OFFSET, _SHIFT = 0.5, 1.0, 1.0, 0.5
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Source:
+    """`renew`, where tasks are endless, draws so many new ones. `training` is then a sample."""
+
+    training: Pool
+    held_out: Pool
+    renew: Callable[[np.random.Generator, int], Pool] | None = None
+
+
+class _Learning(ABC):
+    model: InContextModel
+    metric: Metric
+    validations = 12
+
+    def __init__(self, model: InContextModel, source: Source, options: FitFewShot) -> None:
+        self.model, self.source, self.options = model, source, options
+        training, self.has_classes = source.training, source.training.targets is None
+        self.fingerprint = f"{zlib.crc32(training.counts.data, _checksum(training)):08x}"
+        self.queries = _QUERIES_A_CLASS if self.has_classes else QUERIES
+        self.rows = (options.shots + self.queries) * (options.ways if self.has_classes else 1)
+        self.step_rows = STEP_ROWS
+        if isinstance(model, FewShotClassifier):
+            self.step_rows = min(STEP_ROWS, _STEP_CELLS // model.columns)
+        self.episodes = max(2, self.step_rows // self.rows)
+        steps = _FEWEST_STEPS + _PASSES * len(training.vectors) // STEP_ROWS
+        self.default_steps = _MOST_STEPS if source.renew else min(_MOST_STEPS, steps)
+        self.checks = list(self._fixed_batches(source.held_out))
+        model.restart()
+
+    def _fixed_batches(self, pool: Pool) -> Iterator[Batch]:
+        """Episodes of the model's shots and, of classes, of one shot too."""
+        random, shots = np.random.default_rng(0), self.options.shots
+        settings = sorted({1, shots}) if self.has_classes else [shots]
+        count = max(16, _CHECKED_ROWS // (self.rows * len(settings)))
+        for size in settings:
+            drawn = pool.draw(random, count, size, self.queries, self.options.ways)
+            yield from pool.batches(drawn, _CPU)
+
+    def _checks(self) -> Iterator[Batch]:
+        device = device_of(self.model)
+        return (Batch(*(part.to(device) for part in batch)) for batch in self.checks)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        options = self.options
+        return make_optimizer(self.model, "soap", options.learning_rate, options.weight_decay)
+
+    def schedule(self, done: float) -> float:
+        return rise_and_fall(done)
+
+    def losses(self, step: Step) -> Iterator[Tensor]:
+        random = step.random.spawn(processes.index())[-1] if processes.index() else step.random
+        renew = self.source.renew
+        pool = renew(random, self.episodes) if renew else self.source.training
+        batch = pool.gather(self._draw(random, pool), device_of(self.model))
+        yield processes.mean(self._loss(batch))
+
+    def _draw(self, random: np.random.Generator, pool: Pool) -> Episodes:
+        """Most steps have the model's shots. The others prepare it for fewer, and for more."""
+        shots, ways, is_usual = self.options.shots, self.options.ways, random.random() < 0.7
+        if self.has_classes and not is_usual:
+            shots, ways = int(random.integers(1, shots + 1)), int(random.integers(2, ways + 1))
+        elif not is_usual:
+            shots = int(random.integers(min(2 * shots + 1, pool.counts.max())))
+        drawn = pool.draw(random, self.episodes, shots, self.queries, ways)
+        if self.has_classes and not is_usual:  # classes may have unequal counts
+            kept = int(random.integers(ways * shots // 2, ways * shots)) + 1
+            drawn = drawn._replace(support=drawn.support[:, :kept], labels=drawn.labels[:, :kept])
+        return drawn
+
+    @abstractmethod
+    def _loss(self, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def validate(self) -> dict[str, float]:
+        """Set the model's trust from the held-out tasks, and score it on them."""
+
+
+def _checksum(pool: Pool) -> int:
+    """Of the targets, and of the vectors roughly, since their last digits vary by machine."""
+    rough = np.ascontiguousarray(pool.vectors[:, 0].numpy() > 0.123)
+    return zlib.crc32(b"" if pool.targets is None else pool.targets.data, zlib.crc32(rough.data))
+
+
+class LearningNumbers(_Learning):
+    model: FewShotRegressor
+    metric = Metric("validation_rmse", better="lower")
+
+    def __init__(self, model: FewShotRegressor, source: Source, options: FitFewShot) -> None:
+        super().__init__(model, source, options)
+        model.fit_line(source.training.vectors, torch.as_tensor(source.training.targets))
+        self._tune_ridge()
+        self.varied = 0 if source.renew else max(0, 1 - len(source.training.counts) / _MANY_TASKS)
+
+    def _in_residuals(self, batch: Batch) -> Batch:
+        examples, targets, queries, answers = batch
+        residuals = self.model.residuals
+        return Batch(examples, residuals(examples, targets), queries, residuals(queries, answers))
+
+    def _tune_ridge(self) -> None:
+        batches = list(map(self._in_residuals, self._fixed_batches(self.source.training)))
+
+        def error(penalties: Tensor) -> float:
+            errors = (ridge_regression(*batch[:3], penalties) - batch.answers for batch in batches)
+            return sum(float(part.square().sum()) for part in errors)
+
+        slopes = [1e-6, 1e-4, 1e-3, *np.logspace(-2, 3, 16), 1e6]
+        grid = torch.tensor([*itertools.product(slopes, [1e-6, 0.03, 0.3, 1, 3, 30, 1e6])])
+        self.model.penalties.copy_(min(grid, key=error))
+
+    def _loss(self, batch: Batch) -> Tensor:
+        examples, targets, queries, answers = self._in_residuals(batch)
+        if self.varied:
+            count = examples.shape[1]
+            x, y = self._vary(torch.cat([examples, queries], 1), torch.cat([targets, answers], 1))
+            examples, queries, targets, answers = (
+                x[:, :count], x[:, count:], y[:, :count], y[:, count:]
+            )  # fmt: skip
+        mean, log_spread = self.model.read(examples, targets, queries)
+        errors = (mean - answers).square()
+        likelihood = log_spread + errors.detach() * (-2 * log_spread).exp() / 2
+        # The root keeps the means' gradient above the spreads' as the errors shrink.
+        return (errors.mean() + 1e-12).sqrt() + 0.02 * likelihood.mean()
+
+    def _vary(self, x: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
+        """Few tasks would be memorised, so each gets another gain, offset and slopes."""
+        model, size = self.model, torch.rand(len(x), 1, 1).to(x) * self.varied
+
+        def noise(*shape: int) -> Tensor:
+            return torch.randn(len(x), *shape).to(x) * size
+
+        gain = (noise(1, model.outputs) * _GAIN).exp()
+        line = (model.line / model.residual_scaling.spread).to(x)
+        slopes = noise(*line.shape) * _SLOPES / model.features**0.5 + line * (gain - 1)
+        residuals = residuals * gain + x @ slopes + noise(1, model.outputs) * _OFFSET
+        return x + noise(1, model.features) * _SHIFT, residuals
+
+    def validate(self) -> dict[str, float]:
+        model, parts = self.model, []
+        for *given, answers in map(self._in_residuals, self._checks()):
+            ridge = ridge_regression(given[0], given[1], given[2], model.penalties)
+            parts.append(torch.stack([answers, ridge, *model.read(*given)]).flatten(1, 2))
+        answers, ridge, mean, log_spread = torch.cat(parts, dim=1)
+        gain, lack = mean - ridge, answers - ridge
+        model.trust.copy_(((gain * lack).sum() / (gain.square().sum() + 1e-20)).clamp(0, 1))
+        errors = lack - model.trust * gain
+        ratios = errors.abs() / log_spread.exp()
+        model.widening.copy_(ratios.float().quantile(0.9, dim=0) / SPREADS_FOR_90)
+        found = {"validation_rmse": errors, "snail_rmse": answers - mean, "ridge_rmse": lack}
+        units = model.residual_scaling.spread
+        figures = {name: float((e * units).square().mean().sqrt()) for name, e in found.items()}
+        return {**figures, "trust": float(model.trust)}
+
+
+class LearningLabels(_Learning):
+    model: FewShotClassifier
+    metric = Metric("validation_loss", better="lower")
+
+    def __init__(self, model: FewShotClassifier, source: Source, options: FitFewShot) -> None:
+        super().__init__(model, source, options)
+        self.default_steps = (self.default_steps + 1) // 2  # a step costs more
+        model.fit_basis(source.training.vectors)
+        self._fit_blend(source.training)
+
+    def _fit_blend(self, pool: Pool) -> None:
+        """Its weights come from other groups than its axes, which would flatter themselves."""
+        model, half = self.model, len(pool.counts) // 2
+        start = int(pool.counts[:half].sum()) if half > 1 else 0
+        targets = None if pool.targets is None else pool.targets[start:]
+        rest = Pool(pool.vectors[start:], pool.counts[half * (start > 0) :], targets)
+        deviations, parts = _deviations(pool), []
+        model.blend.fit_axes(deviations[: start or None])
+        for examples, labels, queries, answers in self._fixed_batches(rest):
+            one_hot = F.one_hot(labels, model.ways).to(examples)
+            barred = model.barred(one_hot).expand(-1, answers.shape[1], -1)
+            kept = ~barred.gather(2, answers[..., None])[..., 0]
+            terms = model.blend.terms(examples, one_hot, queries)
+            parts.append((terms[kept], barred[kept], answers[kept]))
+        model.blend.fit_weights(*map(torch.cat, zip(*parts, strict=True)))
+        model.blend.fit_axes(deviations)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        examples, labels, queries, answers = batch
+        if not self.model.labels and not self.has_classes:  # a label's place means nothing
+            places = torch.rand(len(labels), self.model.ways).argsort(1).to(labels.device)
+            labels, answers = places.gather(1, labels), places.gather(1, answers)
+        flips: Tensor | float = 1
+        if self.has_classes:  # with columns flipped at random, there is no class to memorise
+            flips = torch.randn(len(labels), 1, self.model.columns).sign().to(examples)
+        return _label_loss(self.model.logits(examples, labels, queries, flips)[1], answers)
+
+    def validate(self) -> dict[str, float]:
+        parts = [(*self.model.logits(*batch[:3]), batch.answers) for batch in self._checks()]
+        plain, learned, answers = (
+            torch.cat([part.flatten(0, 1) for part in column])[None]
+            for column in zip(*parts, strict=True)
+        )
+        losses = {n / 8: float(_label_loss(plain.lerp(learned, n / 8), answers)) for n in range(9)}
+        trust = min(losses, key=losses.__getitem__)
+        self.model.trust.fill_(trust)
+        found = {"validation_error": plain.lerp(learned, trust), "plain_error": plain}
+        errors = {k: float((x.argmax(2) != answers).float().mean()) for k, x in found.items()}
+        return {"validation_loss": losses[trust], **errors, "trust": trust}
+
+
+def _label_loss(logits: Tensor, answers: Tensor) -> Tensor:
+    """The cross-entropy, over the queries whose label is not barred."""
+    losses = F.cross_entropy(logits.flatten(0, 1), answers.flatten(), reduction="none")
+    is_open = logits.gather(2, answers[..., None]).flatten() > -5e3
+    return (losses * is_open).sum() / is_open.sum().clamp(min=1)
+
+
+def _deviations(pool: Pool) -> Tensor:
+    """Each vector, less the mean of those with its label in its group."""
+    groups = np.arange(len(pool.counts)).repeat(pool.counts)
+    if pool.targets is not None:
+        groups = np.unique(groups * (pool.targets.max() + 1) + pool.targets, return_inverse=True)[1]
+    index = torch.from_numpy(groups)
+    sums = pool.vectors.new_zeros(groups.max() + 1, pool.vectors.shape[1])
+    return (
+        pool.vectors - (sums.index_add(0, index, pool.vectors) / index.bincount()[:, None])[index]
+    )

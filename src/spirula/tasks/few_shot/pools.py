@@ -1,0 +1,108 @@
+"""Where episodes come from: classes of examples, or tasks of rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from spirula.data.report import listed
+from spirula.data.task_tables import TaskRows
+from spirula.errors import SpirulaError
+from spirula.models import FewShotClassifier, FewShotRegressor
+from spirula.models.in_context import InContextModel
+from spirula.tasks.few_shot.episodes import Episodes, Indices, draw_episodes, split_rows
+
+_VALUES = 1 << 18  # of the vectors and their products in a batch
+
+
+class Batch(NamedTuple):
+    """Vectors (episodes, count, features), and their labels or numbers."""
+
+    examples: Tensor
+    targets: Tensor
+    queries: Tensor
+    answers: Tensor
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Vectors in groups, which are tasks if the rows have `targets`, and otherwise classes."""
+
+    vectors: Tensor
+    counts: Indices
+    targets: NDArray[Any] | None = None
+
+    def draw(
+        self, random: np.random.Generator, episodes: int, shots: int, queries: int, ways: int = 0
+    ) -> Episodes:
+        """Of classes, `shots` and `queries` count those of each of `ways`.
+
+        Tasks with more than `shots` rows take turns, in a random order.
+        """
+        if self.targets is None:
+            ways, queries = min(ways, len(self.counts)), min(queries, self.counts.min() - shots)
+            return draw_episodes(random, self.counts, episodes, ways, shots, queries)
+        enough = np.flatnonzero(self.counts > shots)
+        tasks = np.resize(random.choice(enough, min(episodes, len(enough)), False), episodes)
+        support, asked = split_rows(random, self.counts, tasks, shots, queries)
+        return Episodes(support, self.targets[support], asked, self.targets[asked])
+
+    def gather(self, drawn: Episodes, device: torch.device) -> Batch:
+        support, targets, queries, answers = map(torch.from_numpy, drawn)
+        parts = self.vectors[support], targets, self.vectors[queries], answers
+        return Batch(*(part.to(device) for part in parts))
+
+    def batches(self, drawn: Episodes, device: torch.device) -> Iterator[Batch]:
+        """The episodes, a few at a time."""
+        rows = drawn.support.shape[1] + drawn.queries.shape[1]
+        size = 1 + _VALUES // (rows * (rows + self.vectors.shape[1]))
+        for start in range(0, len(drawn.support), size):
+            yield self.gather(Episodes(*(part[start : start + size] for part in drawn)), device)
+
+
+def task_pool(model: InContextModel, rows: TaskRows, kept: NDArray[np.bool_]) -> Pool:
+    """The `kept` rows, which must have no gaps, as the model takes them."""
+    order = np.flatnonzero(kept)
+    order = order[np.argsort(rows.owners[order], kind="stable")]
+    counts = np.unique(rows.owners[order], return_counts=True)[1]
+    vectors = model.embed(torch.from_numpy(rows.x[order])).cpu()
+    return Pool(vectors, counts, targets_of(model, rows, order))
+
+
+def targets_of(model: InContextModel, rows: TaskRows, order: Indices) -> NDArray[Any]:
+    """The numbers in these rows, or the places of their labels among the model's outputs."""
+    y = rows.y[order]
+    if isinstance(model, FewShotRegressor):
+        if y.shape[1] != model.outputs:
+            raise SpirulaError(f"This model predicts {model.outputs} numbers, not {y.shape[1]}.")
+        return y
+    assert isinstance(model, FewShotClassifier)
+    assert rows.labels is not None
+    if not model.labels:
+        places = places_in_tasks(rows.owners[order], y)
+        if places.max(initial=0) >= model.ways:
+            task = rows.task_names[rows.owners[order][places.argmax()]]
+            raise SpirulaError(
+                f"Task {task!r} has {places.max() + 1} labels, and this model tells at most "
+                f"{model.ways} apart."
+            )
+        return places
+    known = {str(label): place for place, label in enumerate(model.labels)}
+    places = np.array([known.get(label, -1) for label in rows.labels], np.int64)[y]
+    if places.min(initial=0) < 0:
+        raise SpirulaError(
+            f"This model's labels are {listed([*known])}, and {rows.labels[y[places.argmin()]]!r} "
+            "is not one of them."
+        )
+    return places
+
+
+def places_in_tasks(owners: Indices, labels: Indices) -> Indices:
+    """Number the different labels of each task from 0."""
+    size = labels.max(initial=0) + 1
+    pairs, places = np.unique(owners * size + labels, return_inverse=True)
+    return np.asarray(places - np.searchsorted(pairs, owners * size))

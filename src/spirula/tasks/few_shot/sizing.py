@@ -1,0 +1,112 @@
+"""A model that learns in context, and its training task, to suit the data."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from spirula.data.task_tables import TaskRows, draw_task_rows, read_task_rows
+from spirula.errors import SpirulaError
+from spirula.models import FewShotClassifier, FewShotRegressor
+from spirula.models.in_context import InContextModel, Label, check_examples
+from spirula.models.snail import FEW_SHOT
+from spirula.tasks.few_shot.learning import STEP_ROWS, LearningLabels, LearningNumbers, Source
+from spirula.tasks.few_shot.options import FitFewShot
+from spirula.tasks.few_shot.pools import Pool, places_in_tasks, task_pool
+from spirula.tasks.few_shot.reading import embed_all, split_classes
+from spirula.tasks.few_shot.tables import read_pool, usable_rows
+from spirula.tasks.stacks import check_snail
+
+_SAMPLED_TASKS = 1000  # from a function, to scale by, and as many again to validate
+_MOST_SHARED_LABELS, _MOST_WAYS, _MOST_INPUTS = 20, 100, 4096
+
+
+def learning_tasks(options: FitFewShot) -> LearningNumbers | LearningLabels:
+    """The training on a table of tasks, or on a function that draws them."""
+    data: Any = options.data
+    check_examples(options.shots, "An episode")
+    if callable(data):
+        random = np.random.default_rng([options.seed, 0, 1])
+        rows = draw_task_rows(data, random, _SAMPLED_TASKS, options.target_kind)
+    else:
+        columns = str(options.task), options.input, options.target
+        rows = read_task_rows(Path(data), *columns, options.target_kind, options.missing)
+    other = options.validation or (data if callable(data) else None)
+    kept = usable_rows(rows, options.shots, data, 1 if other else 4)
+    model = _model_of_rows(rows, kept, options)
+    if other is None:
+        tasks = np.random.default_rng(0).permutation(np.unique(rows.owners[kept]))
+        held = kept & np.isin(rows.owners, tasks[: max(2, len(tasks) // 8)])
+        kept &= ~held
+    model.scaling.fit(torch.from_numpy(rows.x[kept]))
+    if other is None:
+        held_out = task_pool(model, rows, held)
+    else:
+        held_out = read_pool(model, other, options.shots, _SAMPLED_TASKS, [options.seed, 0, 2])
+
+    def renew(random: np.random.Generator, tasks: int) -> Pool:
+        return read_pool(model, data, options.shots, tasks, random)
+
+    source = Source(task_pool(model, rows, kept), held_out, renew if callable(data) else None)
+    if isinstance(model, FewShotRegressor):
+        return LearningNumbers(model, source, options)
+    assert isinstance(model, FewShotClassifier)
+    return LearningLabels(model, source, options)
+
+
+def _model_of_rows(rows: TaskRows, kept: Any, options: FitFewShot) -> InContextModel:
+    features, y = rows.x.shape[1], rows.y[kept]
+    if not 0 < features <= _MOST_INPUTS:
+        raise SpirulaError(f"A task may have from 1 to {_MOST_INPUTS:,} inputs, not {features:,}.")
+    if (is_constant := np.atleast_1d(np.ptp(y, axis=0) == 0)).any():
+        name = repr(rows.targets[is_constant.argmax()]) if rows.targets else "The target"
+        raise SpirulaError(f"{name} never changes, so there is nothing to learn.")
+    stack = FEW_SHOT if options.stack == "paper" else options.stack
+    stack = stack or "mlp(32) attention(32, 32, 4) mlp(32) attention(32, 32, 4) mlp(32)"
+    outputs = 1 if y.ndim == 1 else y.shape[1]
+    check_snail(options.device, STEP_ROWS, features * (2 + outputs), outputs, 1, stack)
+    named: dict[str, Any] = {"task": rows.task, "inputs": rows.inputs, "targets": rows.targets}
+    named |= {"missing": options.missing, "seed": options.seed}
+    if rows.labels is None:
+        return FewShotRegressor(features, outputs, options.shots, stack, **named)
+    labels = _shared_labels([rows.labels[place] for place in np.unique(y)])
+    ways = len(labels) or int(places_in_tasks(rows.owners[kept], y).max()) + 1
+    if not 2 <= ways <= _MOST_WAYS:
+        raise SpirulaError(
+            f"The task with the most labels has {ways:,}, and a model tells from 2 to {_MOST_WAYS} "
+            "apart. If they are quantities, pass --target-kind numbers."
+        )
+    sizes = features, ways, options.shots, _column_stack(ways)
+    return FewShotClassifier(*sizes, row_stack=stack, labels=labels, **named)
+
+
+def _shared_labels(names: list[str]) -> list[Label]:
+    """A few labels are taken to be common to all tasks. Many can only be each task's own."""
+    if len(names) > _MOST_SHARED_LABELS:
+        return []
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,15}", name) for name in names):
+        return [*sorted(map(int, names))]
+    return [*sorted(names)]
+
+
+def _column_stack(ways: int) -> str:
+    width = 8 * max(2, -(-ways // 4))
+    return f"linear({width}) attention({width}, {width}, 2) mlp({width})"
+
+
+def learning_classes(options: FitFewShot) -> LearningLabels:
+    """The training on classes of fixed vectors."""
+    check_examples(options.ways * options.shots, "An episode")
+    training, held_out = split_classes(options, None)
+    features = training.examples.shape[1]
+    build = partial(FewShotClassifier, seed=options.seed)
+    model = build(features, options.ways, options.shots, _column_stack(options.ways))
+    vectors = torch.from_numpy(training.examples).double()
+    # One spread for all features keeps the distances that the vectors were made to have.
+    model.scaling.mean.copy_(vectors.mean(0))
+    model.scaling.spread.fill_(float(vectors.var(0).mean().sqrt()) or 1.0)
+    pools = (Pool(embed_all(model, part.examples), part.counts) for part in (training, held_out))
+    return LearningLabels(model, Source(next(pools), next(pools)), options)
