@@ -11,7 +11,8 @@ import tyro
 from spirula import load
 from spirula.tasks import FitFewShot, fit_fewshot
 from spirula.tasks.few_shot.episodes import draw_episodes
-from spirula.tasks.few_shot.use import embed_all, read_for, score_episodes, with_interval
+from spirula.tasks.few_shot.reading import embed_all, read_for
+from spirula.tasks.few_shot.scores import score_episodes, with_interval
 
 EPISODES = 10_000
 

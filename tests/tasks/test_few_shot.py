@@ -148,7 +148,7 @@ def test_ready_made_vectors_and_a_module_of_your_own(capsys):
         y = np.arange(400) // 8
         x = np.c_[random.normal(size=(50, 6))[y], 3 * random.normal(size=(400, 6))]
         np.savez(f"{name}.npz", x=x, y=y)
-    assert spirula("fit fewshot known.npz --out plain --steps 3 --quiet") == 0
+    assert spirula("fit fewshot known.npz --out plain --window 26 --steps 3 --quiet") == 0
     plain = printed_json(capsys, "eval plain unseen.npz --episodes 200")
     assert 0.2 < plain["accuracy"] - plain["interval"] < 0.5
 
@@ -203,5 +203,6 @@ def test_vectors_with_a_large_common_mean(capsys):
     for name in ("known", "unseen"):
         x = 50 + random.normal(size=(50, 24))[y] + random.normal(size=(400, 24)) / 3
         np.savez(f"{name}.npz", x=x, y=y)
-    assert spirula("fit fewshot known.npz --out offset --steps 20 --quiet") == 0
-    assert printed_json(capsys, "eval offset unseen.npz --episodes 200")["accuracy"] > 0.98
+    for out, flags in (("learned", "--steps 1"), ("matcher", "--window 26 --steps 20")):
+        assert spirula(f"fit fewshot known.npz --out {out} {flags} --quiet") == 0
+        assert printed_json(capsys, f"eval {out} unseen.npz --episodes 200")["accuracy"] > 0.98

@@ -47,7 +47,7 @@ def write_rows(
     overwrite: bool = False,
     source: Path | None = None,
 ) -> int:
-    """Write cells as they are to a .csv or .tsv file, whole or not at all. Returns the row count."""
+    """Write the cells to a .csv or .tsv file, whole or not at all. Returns the row count."""
     separator = SEPARATORS.get(path.suffix.lower())
     if separator is None:
         raise SpirulaError(f"Cannot write {path}: its name must end in .csv or .tsv.")

@@ -60,9 +60,7 @@ def read_task_rows(
     """
     with system_errors("read", path):
         if path.is_dir() or path.suffix.lower() not in SUFFIXES:
-            raise SpirulaError(
-                f"{path} is not a table: its name must end in {listed(SUFFIXES, 20)}."
-            )
+            raise SpirulaError(f"{path} is not a table, such as a .csv, .xlsx or .parquet file.")
         check_memory(path, 2 * path.stat().st_size, "use a part of it")
         rows = _read(path, task, inputs, targets, kind, missing)
         if kind is None and rows.labels is None and _are_labels(rows.y):

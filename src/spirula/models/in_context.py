@@ -126,7 +126,7 @@ class FewShotRegressor(InContextModel):
         return torch.cat([self.restore(queries, mean), spread], dim=2)
 
     def read(self, examples: Tensor, residuals: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """SNAIL's residuals and the logarithms of its spreads: each (episodes, queries, outputs)."""
+        """SNAIL's residuals, and the logarithms of its spreads: (episodes, queries, outputs)."""
         count = examples.shape[1]
         share = 1 / max(1, count)
         level = residuals.sum(1, keepdim=True) * share

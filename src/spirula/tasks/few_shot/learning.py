@@ -28,7 +28,9 @@ STEP_ROWS, _STEP_CELLS = 768, 6144  # through the SNAIL of rows, and through tha
 _MOST_STEPS, _FEWEST_STEPS, _PASSES = 6000, 200, 300
 _CHECKED_ROWS = 16_000  # in the episodes that validate, and in those that tune a plain fit
 _MANY_TASKS = 1000
-_GAIN, _SLOPES, _OFFSET, _SHIFT = 0.5, 1.0, 1.0, 0.5
+_GAIN, _SLOPES, _OFFSET, _SHIFT = 0.5, 1.5, 1.5, 1.5  # the largest spreads of those changes
+_USUAL = 0.7
+_PLAIN = 0.0
 _CPU = torch.device("cpu")
 
 
@@ -90,7 +92,7 @@ class _Learning(ABC):
 
     def _draw(self, random: np.random.Generator, pool: Pool) -> Episodes:
         """Most steps have the model's shots. The others prepare it for fewer, and for more."""
-        shots, ways, is_usual = self.options.shots, self.options.ways, random.random() < 0.7
+        shots, ways, is_usual = self.options.shots, self.options.ways, random.random() < _USUAL
         if self.has_classes and not is_usual:
             shots, ways = int(random.integers(1, shots + 1)), int(random.integers(2, ways + 1))
         elif not is_usual:
@@ -157,7 +159,10 @@ class LearningNumbers(_Learning):
 
     def _vary(self, x: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
         """Few tasks would be memorised, so each gets another gain, offset and slopes."""
-        model, size = self.model, torch.rand(len(x), 1, 1).to(x) * self.varied
+        model, size = (
+            self.model,
+            ((torch.rand(len(x), 1, 1).to(x) - _PLAIN) / (1 - _PLAIN)).clamp(min=0) * self.varied,
+        )
 
         def noise(*shape: int) -> Tensor:
             return torch.randn(len(x), *shape).to(x) * size
@@ -178,7 +183,9 @@ class LearningNumbers(_Learning):
         model.trust.copy_(((gain * lack).sum() / (gain.square().sum() + 1e-20)).clamp(0, 1))
         errors = lack - model.trust * gain
         ratios = errors.abs() / log_spread.exp()
-        model.widening.copy_(ratios.float().quantile(0.9, dim=0) / SPREADS_FOR_90)
+        # As in conformal prediction, few held-out tasks call for a higher quantile.
+        share = min(0.98, 0.9 * (1 + 1 / len(self.source.held_out.counts)))
+        model.widening.copy_(ratios.float().quantile(share, dim=0) / SPREADS_FOR_90)
         found = {"validation_rmse": errors, "snail_rmse": answers - mean, "ridge_rmse": lack}
         units = model.residual_scaling.spread
         figures = {name: float((e * units).square().mean().sqrt()) for name, e in found.items()}

@@ -65,7 +65,8 @@ def _model_of_rows(rows: TaskRows, kept: Any, options: FitFewShot) -> InContextM
         name = repr(rows.targets[is_constant.argmax()]) if rows.targets else "The target"
         raise SpirulaError(f"{name} never changes, so there is nothing to learn.")
     stack = FEW_SHOT if options.stack == "paper" else options.stack
-    stack = stack or "mlp(32) attention(32, 32, 4) mlp(32) attention(32, 32, 4) mlp(32)"
+    depth = 3 if rows.labels is None else 2  # labels have a SNAIL for columns too
+    stack = stack or "linear(32)" + " attention(32, 32, 4) mlp(32)" * depth
     outputs = 1 if y.ndim == 1 else y.shape[1]
     check_snail(options.device, STEP_ROWS, features * (2 + outputs), outputs, 1, stack)
     named: dict[str, Any] = {"task": rows.task, "inputs": rows.inputs, "targets": rows.targets}
