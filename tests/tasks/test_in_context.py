@@ -124,7 +124,7 @@ def hidden_rule(random):
 
 
 def test_a_rule_is_learned_from_a_function():
-    options = FitFewShot(hidden_rule, shots=10, out="rule", steps=70, stack="mlp(4)", quiet=True)
+    options = FitFewShot(hidden_rule, shots=10, out="rule", steps=120, stack="mlp(4)", quiet=True)
     figures = evaluate_fewshot(fit_fewshot(options), hidden_rule, episodes=200)
     assert figures["accuracy"] > max(0.92, *figures["baselines"].values())
     learner = Learner("rule")

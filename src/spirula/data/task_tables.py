@@ -84,6 +84,10 @@ def _read(
     missing: float | None,
 ) -> TaskRows:  # fmt: skip
     with open_table(path) as table:
+        firsts = (table.columns.find(path, name) == 0 for name in (task, *targets))
+        # Among names such as 101, a row that starts with A7 must not be taken for a note.
+        has_names_first = any(firsts) and table.columns.kinds[0] is Kind.NUMBER
+    with open_table(path, labelled=has_names_first) as table:
         columns = table.columns
         owner, *wanted = (columns.find(path, name) for name in (task, *targets))
         given = [columns.find(path, name) for name in inputs] or _others(columns, [owner, *wanted])

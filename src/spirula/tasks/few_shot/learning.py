@@ -25,12 +25,11 @@ from spirula.training.runner import Metric, Step
 
 QUERIES, _QUERIES_A_CLASS = 12, 3
 STEP_ROWS, _STEP_CELLS = 768, 6144  # through the SNAIL of rows, and through that of columns
-_MOST_STEPS, _FEWEST_STEPS, _PASSES = 6000, 200, 300
+_MOST_STEPS, _FEWEST_STEPS, _PASSES = 4000, 200, 300
 _CHECKED_ROWS = 16_000  # in the episodes that validate, and in those that tune a plain fit
 _MANY_TASKS = 1000
-_GAIN, _SLOPES, _OFFSET, _SHIFT = 0.5, 1.5, 1.5, 1.5  # the largest spreads of those changes
-_USUAL = 0.7
-_PLAIN = 0.0
+_GAIN, _SLOPES, _OFFSET, _SHIFT = 0.5, 1.5, 1.0, 2.5  # the largest spreads of those changes
+_USUAL, _PLAIN = 0.7, 0.4  # the shares of steps with the model's shots, and of unchanged tasks
 _CPU = torch.device("cpu")
 
 
@@ -125,6 +124,10 @@ class LearningNumbers(_Learning):
         super().__init__(model, source, options)
         model.fit_line(source.training.vectors, torch.as_tensor(source.training.targets))
         self._tune_ridge()
+        # How much each input's level differs between tasks. In all, each has a variance of 1.
+        within = _deviations(Pool(source.training.vectors, source.training.counts)).square().sum(0)
+        within /= len(source.training.vectors) - len(source.training.counts)
+        self.drift = (source.training.vectors.var(0) - within).clamp(min=0).sqrt()
         self.varied = 0 if source.renew else max(0, 1 - len(source.training.counts) / _MANY_TASKS)
 
     def _in_residuals(self, batch: Batch) -> Batch:
@@ -158,7 +161,7 @@ class LearningNumbers(_Learning):
         return (errors.mean() + 1e-12).sqrt() + 0.02 * likelihood.mean()
 
     def _vary(self, x: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
-        """Few tasks would be memorised, so each gets another gain, offset and slopes."""
+        """Few tasks would be memorised, so each gets another gain, slopes and levels."""
         model, size = (
             self.model,
             ((torch.rand(len(x), 1, 1).to(x) - _PLAIN) / (1 - _PLAIN)).clamp(min=0) * self.varied,
@@ -169,9 +172,9 @@ class LearningNumbers(_Learning):
 
         gain = (noise(1, model.outputs) * _GAIN).exp()
         line = (model.line / model.residual_scaling.spread).to(x)
-        slopes = noise(*line.shape) * _SLOPES / model.features**0.5 + line * (gain - 1)
+        slopes = noise(*line.shape) * _SLOPES / (model.features + 4) ** 0.5 + line * (gain - 1)
         residuals = residuals * gain + x @ slopes + noise(1, model.outputs) * _OFFSET
-        return x + noise(1, model.features) * _SHIFT, residuals
+        return x + noise(1, model.features) * self.drift.to(x) * _SHIFT, residuals
 
     def validate(self) -> dict[str, float]:
         model, parts = self.model, []
