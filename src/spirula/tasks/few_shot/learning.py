@@ -162,10 +162,8 @@ class LearningNumbers(_Learning):
 
     def _vary(self, x: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
         """Few tasks would be memorised, so each gets another gain, slopes and levels."""
-        model, size = (
-            self.model,
-            ((torch.rand(len(x), 1, 1).to(x) - _PLAIN) / (1 - _PLAIN)).clamp(min=0) * self.varied,
-        )
+        model, chance = self.model, torch.rand(len(x), 1, 1).to(x)
+        size = ((chance - _PLAIN) / (1 - _PLAIN)).clamp(min=0) * self.varied
 
         def noise(*shape: int) -> Tensor:
             return torch.randn(len(x), *shape).to(x) * size
