@@ -1,6 +1,7 @@
 """Models that learn, from many tasks, how to adapt to a new one: for numbers, and for labels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -70,7 +71,8 @@ class InContextModel(EpisodeModel):
         self.to(device)
 
     def _reset_parameters(self) -> None:
-        self.snail.reset_parameters()
+        for snail in (part for part in self.modules() if isinstance(part, SetSNAIL)):
+            snail.reset_parameters()
         self.trust.fill_(1)
 
 
@@ -81,7 +83,8 @@ class FewShotRegressor(InContextModel):
     examples, so it learns the shape of a task apart from its level and size.
 
     Args:
-        outputs: how many numbers each row has to predict. `InContextModel` has the others.
+        outputs: how many numbers each row has to predict.
+        members: how many SNAILs are averaged. `InContextModel` has the other arguments.
     """
 
     line: Tensor
@@ -89,14 +92,16 @@ class FewShotRegressor(InContextModel):
     widening: Tensor
 
     def __init__(
-        self, features: int, outputs: int, shots: int, stack: str, *, seed: int = 0,
-        task: str | None = None, inputs: Sequence[str] = (), targets: Sequence[str] = (),
-        missing: float | None = None,
+        self, features: int, outputs: int, shots: int, stack: str, *, members: int = 1,
+        seed: int = 0, task: str | None = None, inputs: Sequence[str] = (),
+        targets: Sequence[str] = (), missing: float | None = None,
     ) -> None:  # fmt: skip
         super().__init__(features, shots, stack, seed, task, inputs, targets, missing)
         self.outputs = check_count("outputs", outputs)
         channels = features * (2 + outputs) + 3 * outputs + 2
-        self.snail, self.residual_scaling = SetSNAIL(channels, 2 * outputs, stack), Scaling(outputs)
+        self.members = check_count("members", members, most=16)
+        self.snail, *others = (SetSNAIL(channels, 2 * outputs, stack) for _ in range(members))
+        self.others, self.residual_scaling = nn.ModuleList(others), Scaling(outputs)
         self.register_buffer("line", torch.zeros(features, outputs))
         self.register_buffer("penalties", torch.ones(2))  # the ridge's, on slopes and the offset
         self.register_buffer("widening", torch.ones(outputs))  # of spreads, from held-out tasks
@@ -126,7 +131,17 @@ class FewShotRegressor(InContextModel):
         return torch.cat([self.restore(queries, mean), spread], dim=2)
 
     def read(self, examples: Tensor, residuals: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """SNAIL's residuals, and the logarithms of its spreads: (episodes, queries, outputs)."""
+        """The members' residuals, and the logarithms of spreads: (episodes, queries, outputs)."""
+        found = (self.read_by(n, examples, residuals, queries) for n in range(self.members))
+        means, log_spreads = map(torch.stack, zip(*found, strict=True))
+        variance = (2 * log_spreads).exp().mean(0) + (means - means.mean(0)).square().mean(0)
+        return means.mean(0), variance.log() / 2
+
+    def read_by(
+        self, member: int, examples: Tensor, residuals: Tensor, queries: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`read`, by one SNAIL."""
+        snail: Any = [self.snail, *self.others][member]
         count = examples.shape[1]
         share = 1 / max(1, count)
         level = residuals.sum(1, keepdim=True) * share
@@ -137,7 +152,7 @@ class FewShotRegressor(InContextModel):
         scarcity = (1 + min(count, 2 * self.shots)) ** -0.5
         episode = F.pad(torch.cat([level / size, size.log()], dim=2), (0, 1), value=scarcity)
         tokens = torch.cat([x, centred, products, known, episode.expand(-1, x.shape[1], -1)], dim=2)
-        mean, log_spread = self.snail.read(tokens, 1 + count).chunk(2, dim=2)
+        mean, log_spread = snail.read(tokens, 1 + count).chunk(2, dim=2)
         return level + size * mean, log_spread.clamp(-9, 5) + size.log()
 
 
@@ -235,8 +250,6 @@ class FewShotClassifier(InContextModel):
         super()._reset_parameters()
         nn.init.zeros_(self.tags)
         nn.init.zeros_(self.discount)
-        if self.row_snail is not None:
-            self.row_snail.reset_parameters()
 
 
 def check_examples(count: int, where: str) -> None:

@@ -27,7 +27,7 @@ QUERIES, _QUERIES_A_CLASS = 12, 3
 STEP_ROWS, _STEP_CELLS = 768, 6144  # through the SNAIL of rows, and through that of columns
 _MOST_STEPS, _FEWEST_STEPS, _PASSES = 4000, 200, 300
 _CHECKED_ROWS = 16_000  # in the episodes that validate, and in those that tune a plain fit
-_MANY_TASKS = 1000
+MANY_TASKS = 1000
 _GAIN, _SLOPES, _OFFSET, _SHIFT = 0.5, 1.5, 1.0, 2.5  # the largest spreads of those changes
 _USUAL, _PLAIN = 0.7, 0.4  # the shares of steps with the model's shots, and of unchanged tasks
 _CPU = torch.device("cpu")
@@ -84,10 +84,12 @@ class _Learning(ABC):
 
     def losses(self, step: Step) -> Iterator[Tensor]:
         random = step.random.spawn(processes.index())[-1] if processes.index() else step.random
+        yield processes.mean(self._loss(random))
+
+    def _batch(self, random: np.random.Generator) -> Batch:
         renew = self.source.renew
         pool = renew(random, self.episodes) if renew else self.source.training
-        batch = pool.gather(self._draw(random, pool), device_of(self.model))
-        yield processes.mean(self._loss(batch))
+        return pool.gather(self._draw(random, pool), device_of(self.model))
 
     def _draw(self, random: np.random.Generator, pool: Pool) -> Episodes:
         """Most steps have the model's shots. The others prepare it for fewer, and for more."""
@@ -103,7 +105,7 @@ class _Learning(ABC):
         return drawn
 
     @abstractmethod
-    def _loss(self, batch: Batch) -> Tensor: ...
+    def _loss(self, random: np.random.Generator) -> Tensor: ...
 
     @abstractmethod
     def validate(self) -> dict[str, float]:
@@ -128,7 +130,7 @@ class LearningNumbers(_Learning):
         within = _deviations(Pool(source.training.vectors, source.training.counts)).square().sum(0)
         within /= len(source.training.vectors) - len(source.training.counts)
         self.drift = (source.training.vectors.var(0) - within).clamp(min=0).sqrt()
-        self.varied = 0 if source.renew else max(0, 1 - len(source.training.counts) / _MANY_TASKS)
+        self.varied = 0 if source.renew else max(0, 1 - len(source.training.counts) / MANY_TASKS)
 
     def _in_residuals(self, batch: Batch) -> Batch:
         examples, targets, queries, answers = batch
@@ -146,7 +148,11 @@ class LearningNumbers(_Learning):
         grid = torch.tensor([*itertools.product(slopes, [1e-6, 0.03, 0.3, 1, 3, 30, 1e6])])
         self.model.penalties.copy_(min(grid, key=error))
 
-    def _loss(self, batch: Batch) -> Tensor:
+    def _loss(self, random: np.random.Generator) -> Tensor:
+        members = range(self.model.members)
+        return torch.stack([self._member_loss(n, self._batch(random)) for n in members]).mean()
+
+    def _member_loss(self, member: int, batch: Batch) -> Tensor:
         examples, targets, queries, answers = self._in_residuals(batch)
         if self.varied:
             count = examples.shape[1]
@@ -154,7 +160,7 @@ class LearningNumbers(_Learning):
             examples, queries, targets, answers = (
                 x[:, :count], x[:, count:], y[:, :count], y[:, count:]
             )  # fmt: skip
-        mean, log_spread = self.model.read(examples, targets, queries)
+        mean, log_spread = self.model.read_by(member, examples, targets, queries)
         errors = (mean - answers).square()
         likelihood = log_spread + errors.detach() * (-2 * log_spread).exp() / 2
         # The root keeps the means' gradient above the spreads' as the errors shrink.
@@ -220,8 +226,8 @@ class LearningLabels(_Learning):
         model.blend.fit_weights(*map(torch.cat, zip(*parts, strict=True)))
         model.blend.fit_axes(deviations)
 
-    def _loss(self, batch: Batch) -> Tensor:
-        examples, labels, queries, answers = batch
+    def _loss(self, random: np.random.Generator) -> Tensor:
+        examples, labels, queries, answers = self._batch(random)
         if not self.model.labels and not self.has_classes:  # a label's place means nothing
             places = torch.rand(len(labels), self.model.ways).argsort(1).to(labels.device)
             labels, answers = places.gather(1, labels), places.gather(1, answers)

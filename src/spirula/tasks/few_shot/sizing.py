@@ -13,7 +13,13 @@ from spirula.errors import SpirulaError
 from spirula.models import FewShotClassifier, FewShotRegressor
 from spirula.models.in_context import InContextModel, Label, check_examples
 from spirula.models.snail import FEW_SHOT
-from spirula.tasks.few_shot.learning import STEP_ROWS, LearningLabels, LearningNumbers, Source
+from spirula.tasks.few_shot.learning import (
+    MANY_TASKS,
+    STEP_ROWS,
+    LearningLabels,
+    LearningNumbers,
+    Source,
+)
 from spirula.tasks.few_shot.options import FitFewShot
 from spirula.tasks.few_shot.pools import Pool, places_in_tasks, task_pool
 from spirula.tasks.few_shot.reading import embed_all, split_classes
@@ -21,6 +27,7 @@ from spirula.tasks.few_shot.tables import read_pool, usable_rows
 from spirula.tasks.stacks import check_snail
 
 _SAMPLED_TASKS = 1000  # from a function, to scale by, and as many again to validate
+_MEMBERS = 4
 _MOST_SHARED_LABELS, _MOST_WAYS, _MOST_INPUTS = 20, 100, 4096
 
 
@@ -72,6 +79,9 @@ def _model_of_rows(rows: TaskRows, kept: Any, options: FitFewShot) -> InContextM
     named: dict[str, Any] = {"task": rows.task, "inputs": rows.inputs, "targets": rows.targets}
     named |= {"missing": options.missing, "seed": options.seed}
     if rows.labels is None:
+        # What SNAIL makes of few tasks depends on its start, so several are averaged.
+        is_few = not callable(options.data) and len(rows.task_names) < MANY_TASKS
+        named["members"] = _MEMBERS if is_few else 1
         return FewShotRegressor(features, outputs, options.shots, stack, **named)
     labels = _shared_labels([rows.labels[place] for place in np.unique(y)])
     ways = len(labels) or int(places_in_tasks(rows.owners[kept], y).max()) + 1
