@@ -164,7 +164,9 @@ class LearningNumbers(_Learning):
         errors = (mean - answers).square()
         likelihood = log_spread + errors.detach() * (-2 * log_spread).exp() / 2
         # The root keeps the means' gradient above the spreads' as the errors shrink.
-        return (errors.mean() + 1e-12).sqrt() + 0.02 * likelihood.mean()
+        loss = (errors.mean() + 1e-12).sqrt() + 0.02 * likelihood.mean()
+        # With fewer examples the errors are mostly noise, which would blur the finest fits.
+        return loss if examples.shape[1] >= self.options.shots else loss / 5
 
     def _vary(self, x: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
         """Few tasks would be memorised, so each gets another gain, slopes and levels."""
@@ -191,7 +193,7 @@ class LearningNumbers(_Learning):
         errors = lack - model.trust * gain
         ratios = errors.abs() / log_spread.exp()
         # As in conformal prediction, few held-out tasks call for a higher quantile.
-        share = min(0.98, 0.9 * (1 + 1 / len(self.source.held_out.counts)))
+        share = min(0.94, 0.9 * (1 + 1 / len(self.source.held_out.counts)))
         model.widening.copy_(ratios.float().quantile(share, dim=0) / SPREADS_FOR_90)
         found = {"validation_rmse": errors, "snail_rmse": answers - mean, "ridge_rmse": lack}
         units = model.residual_scaling.spread
