@@ -116,7 +116,8 @@ def _read(
     task_names, owners = _number(texts[0], str.strip, {""})
     if owners.min() < 0:
         raise SpirulaError(f"{path} names no task in {task!r} at data row {owners.argmin()}.")
-    labels, y = None, numbers[:, len(given) :]
+    y: NDArray[Any] = numbers[:, len(given) :]
+    labels = None
     if has_labels:
         marks = set() if missing is None else {clean_label(float(missing))}
         labels, y = _number(texts[1], clean_label, _NO_LABEL | marks)

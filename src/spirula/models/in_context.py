@@ -243,7 +243,7 @@ class FewShotClassifier(InContextModel):
         shape = *cells.shape[:3], -1
         parts = [cells, squares / 2, known.expand(shape), cells * one_hot, nearness]
         tokens = torch.cat([*parts, self.tags[:, None].expand(shape)], dim=3)
-        evidence = self.snail.read(tokens.flatten(0, 1), count).unflatten(0, shape[:2])
+        evidence: Tensor = self.snail.read(tokens.flatten(0, 1), count).unflatten(0, shape[:2])
         return evidence.sum(1) / float(self.columns**0.5)
 
     def _reset_parameters(self) -> None:

@@ -24,7 +24,8 @@ def ridge_regression(
     x, asked, (slopes, offset) = examples.double(), queries.double(), penalties.double()
     gram = x @ x.mT / slopes + 1 / offset + torch.eye(x.shape[1], device=x.device)
     weights = torch.linalg.solve_ex(gram, targets.double())[0]
-    return (asked @ (x.mT @ weights) / slopes + weights.sum(1, keepdim=True) / offset).to(targets)
+    line: Tensor = asked @ (x.mT @ weights) / slopes + weights.sum(1, keepdim=True) / offset
+    return line.to(targets)
 
 
 def prototypes(examples: Tensor, one_hot: Tensor, queries: Tensor, cosine: bool = False) -> Tensor:

@@ -70,6 +70,7 @@ def _refuse_unused(options: FitFewShot, has_module: bool) -> None:
     if _has_tasks(options):
         if has_module:
             raise SpirulaError("An embedding cannot be given here: the data is tasks of rows.")
+        names: tuple[str, ...]
         names = *_OF_IMAGES, *_OF_MATCHERS, "embedding", "split", "ways", "precision"
         unused |= dict.fromkeys(names, "the data is tasks of rows")
         if callable(options.data):

@@ -98,7 +98,7 @@ def targets_of(model: InContextModel, rows: TaskRows, order: Indices) -> NDArray
             f"This model's labels are {listed([*known])}, and {rows.labels[y[places.argmin()]]!r} "
             "is not one of them."
         )
-    return places
+    return np.asarray(places)
 
 
 def places_in_tasks(owners: Indices, labels: Indices) -> Indices:
