@@ -78,10 +78,10 @@ def printed_json(capsys, line):
 
 
 def plant_model():
-    """A signal model with a dead time, friction, a spring, an integrator and a network."""
-    plant = Plant(2, 2, 2, has_loop=True)
+    """A signal model with a dead time, curves, friction, a spring, an integrator and a network."""
+    plant = Plant(2, 2, 2, has_loop=True, has_curves=True)
     plant.response.a[:], plant.loop.a[:] = [torch.tensor([-1.5, 0.7])] * 2
-    plant.response.b.normal_(std=0.2)
+    plant.response.b.normal_(std=0.1)
     plant.loop.c[:], plant.error[:], plant.level[0] = torch.tensor([1.0, 0.2]), 0.1, 0.4
     curves = [0.01, -0.01, 0, 0, 1, 0.4, 1.5], [0, 0, -0.03, 0.01, 3, 0, 9]
     plant.loop.curve[:] = torch.tensor(curves).T

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from c_programs import STRICT, build
-from helpers import assert_near, spirula, trained
+from helpers import assert_near, plant_model, spirula, trained
 from modules import FUSED, Of, Pedal, amplifier, pedal_inputs
 from test_export import MODELS
 from torch import nn
@@ -86,6 +86,10 @@ def test_a_built_in_model(name, flags, tmp_path, sanitisers):
 )
 def test_a_users_module(name, flags, tmp_path, sanitisers):
     check(FUSED[name](), [torch.randn(1, 400, 4)], tmp_path, flags, sanitisers)
+
+
+def test_a_plant_with_feedback(tmp_path, sanitisers):
+    check(plant_model(), [torch.randn(1, 400, 2)], tmp_path, VECTORS, sanitisers)
 
 
 def test_knobs_and_two_outputs(tmp_path, sanitisers):
