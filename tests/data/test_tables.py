@@ -1,3 +1,5 @@
+import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -248,3 +250,20 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     tracemalloc.stop()
     np.testing.assert_array_equal(total, [37_500, 75_000])
     assert peak < 2_000_000  # the values alone take 4.8 MB
+
+
+def test_closing_an_abandoned_reader_waits_for_no_thread():
+    from spirula.data.tables import text
+
+    finish, finished = threading.Event(), []
+
+    def parse(piece):
+        if piece == "slow":
+            finished.append(finish.wait(10))
+
+    pieces = text._ahead(parse, iter(["first", "second", "slow"]))
+    assert [next(pieces)[0], next(pieces)[0]] == ["first", "second"]
+    time.sleep(0.01)  # so that it has started
+    pieces.close()
+    assert not finished
+    finish.set()

@@ -287,7 +287,8 @@ def _ahead(parse: Callable[[str], Parsed | None], texts: Iterator[str]) -> Itera
         else:
             texts = itertools.chain([text], texts)
     pending: deque[tuple[str, Future[Parsed | None]]] = deque()
-    with ThreadPoolExecutor(_AHEAD) as pool:
+    pool = ThreadPoolExecutor(_AHEAD)
+    try:
         while True:
             more = itertools.islice(texts, _AHEAD - len(pending))
             pending.extend((text, pool.submit(parse, text)) for text in more)
@@ -295,6 +296,9 @@ def _ahead(parse: Callable[[str], Parsed | None], texts: Iterator[str]) -> Itera
                 return
             text, parsed = pending.popleft()
             yield text, parsed.result()
+    finally:
+        # The collector may close an abandoned reader in any thread, where a wait could deadlock.
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _cut(text: str) -> list[str]:
