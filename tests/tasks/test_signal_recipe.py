@@ -96,7 +96,7 @@ def test_validation_is_spread_and_never_trained_on():
 def test_audio_gives_silence_for_silence_and_returns_to_it(tmp_path):
     u = 0.2 * np.random.default_rng(0).normal(size=(4000, 1))
     y = 0.1 + np.tanh(9 * u)
-    fit([(u, y)], tmp_path / "model", {"sample_rate": 8000}, steps=60)
+    fit([(u, y)], tmp_path / "model", {"sample_rate": 8000}, steps=100, learning_rate=0.05)
     model = load(tmp_path / "model")
     assert model.members == 1
     stream, silence = Stream(model), np.zeros((1, 100_000, 1))
