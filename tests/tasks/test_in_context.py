@@ -70,7 +70,7 @@ def test_training_beats_the_ridge_and_spreads_hold(capsys):
     assert (figures["shots"], figures["tasks"]) == (5, 30)
     assert figures["rmse"] < 0.5 * min(others["ridge"], others["untrained"])
     assert others["ridge"] < others["line"]
-    assert 0.8 < figures["coverage"] < 0.995
+    assert 0.8 < figures["coverage"] < 0.99
     assert spirula("eval model later.csv --shots 2 --episodes 9") == 0
     assert "ridge" in capsys.readouterr().out
     assert printed_json(capsys, "inspect model later.csv")["type"] == "FewShotRegressor"
@@ -184,7 +184,7 @@ def test_vectors_whose_loud_features_are_noise(capsys, monkeypatch):
     # A matcher's run, as release 0.2.0 made them on vectors, goes on as one.
     line = "fit fewshot known.npz --out old --ways 2 --shots 1 --steps 1 --quiet"
     with monkeypatch.context() as patch:
-        patch.setattr(fit, "_has_fixed_vectors", lambda options: False)
+        patch.setattr(fit, "_wants_matcher", lambda options: True)
         assert spirula(line) == 0
     assert spirula(f"{line} --resume") == 0
     assert isinstance(load("old"), FewShotModel)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from spirula.data.images import SUFFIXES, check_shape, is_grey, prepare_image
 from spirula.data.npz import open_npz
+from spirula.data.sequences import AUDIO, TABLES
 from spirula.data.text_files import read_lines
 from spirula.data.tree import File, Parts, name_folders, open_tree, split_path
 from spirula.errors import SpirulaError, check_count
@@ -162,6 +163,20 @@ def _read_split(split: Path, path: Path, names: Mapping[str, str], turns: bool) 
     return list(chosen.values())
 
 
+def holds_sequences(path: Path) -> bool:
+    """Whether the examples are sounds or time series, and not images or vectors."""
+    if _holds_vectors(path):
+        with open_npz(path) as arrays:
+            return len(arrays.layout("x")[0]) == 3 or "lengths" in arrays.names
+    if path.is_file() and path.suffix.lower() in (".ts", *TABLES):
+        return True
+    with open_tree(path, SUFFIXES) as images:
+        if images:
+            return False
+    with open_tree(path, AUDIO) as sounds:
+        return bool(sounds)
+
+
 def _holds_vectors(path: Path) -> bool:
     return path.suffix.lower() == ".npz" and path.is_file()
 
@@ -173,16 +188,27 @@ def _read_vector_classes(path: Path, split: Path | None, turns: bool, fewest: in
             f"'y' in {path} must be integers or strings of shape ({len(vectors)},), "
             f"not {labels.dtype} of shape {labels.shape}."
         )
+    texts = (
+        label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+        for label in labels.tolist()
+    )
+    return group_classes(path, vectors, texts, split, fewest, turns)
+
+
+def group_classes(
+    path: Path, examples: NDArray[Any], labels: Iterable[str], split: Path | None, fewest: int,
+    turns: bool = False,
+) -> Classes:  # fmt: skip
+    """Sort the examples that were read from `path` by their labels. See `read_classes`."""
     groups: dict[str, list[int]] = defaultdict(list)
-    for row, label in enumerate(labels.tolist()):
-        text = label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
-        groups[text].append(row)
+    for row, label in enumerate(labels):
+        groups[label].append(row)
     chosen = _choose(path, groups, {name: name for name in groups}, split, turns, fewest)
     if turned := [choice.name for choice in chosen if choice.turns]:
         raise SpirulaError(f"{split} lists {turned[0]!r}, but the vectors in {path} cannot turn.")
     rows = [groups[choice.source] for choice in chosen]
     counts = np.array([len(group) for group in rows], dtype=np.int64)
-    return Classes([choice.name for choice in chosen], vectors[np.concatenate(rows)], counts)
+    return Classes([choice.name for choice in chosen], examples[np.concatenate(rows)], counts)
 
 
 def _read_vectors(path: Path) -> NDArray[np.float32]:

@@ -18,9 +18,9 @@ from spirula.data.tables import SUFFIXES as TABLES
 from spirula.data.tree import File, name_folders, open_tree
 from spirula.errors import SpirulaError
 
-__all__ = ["TABLES", "Example", "hold", "read_examples"]
+__all__ = ["AUDIO", "TABLES", "Example", "hold", "read_examples"]
 
-_AUDIO = (".wav", ".flac", ".ogg", ".mp3", ".aiff", ".aif")
+AUDIO = (".wav", ".flac", ".ogg", ".mp3", ".aiff", ".aif")
 _SPLIT_IT = "train on a part of it"
 
 
@@ -57,7 +57,7 @@ def _read_groups(
         return (yield from read_ts(path) if suffix == ".ts" else read_rows(path))
     if suffix == ".npz":
         examples = _read_npz(path, labelled, held, channels_first, channels)
-    elif suffix in ("", ".zip", *_AUDIO):
+    elif suffix in ("", ".zip", *AUDIO):
         examples = _read_recordings(path, labelled)
     else:
         raise SpirulaError(
@@ -152,7 +152,7 @@ def _column(arrays: Npz, name: str, count: int, kinds: str) -> np.ndarray:
 def _read_recordings(path: Path, labelled: bool) -> Iterator[Example]:
     from spirula.data.audio import read_recording
 
-    with open_tree(path, _AUDIO) as files:
+    with open_tree(path, AUDIO) as files:
         groups: dict[str, list[File]] = defaultdict(list)
         for parts, file in files.items():
             groups["/".join(parts[:-1])].append(file)

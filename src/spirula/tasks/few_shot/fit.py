@@ -1,23 +1,45 @@
 """Fitting a few-shot model, by the recipe that its data calls for."""
 
 from pathlib import Path
+from typing import Literal
 
 from torch import nn
 
+from spirula.data.classes import holds_sequences
 from spirula.data.tables import SUFFIXES as TABLES
 from spirula.errors import SpirulaError
-from spirula.models import load
+from spirula.models import FewShotModel, load
 from spirula.models.few_shot import EpisodeModel
 from spirula.models.folder import open_as
+from spirula.models.pretrained import is_backbone
+from spirula.models.sequence_embedding import SequenceEmbedding
+from spirula.tasks.few_shot.learner import open_model
 from spirula.tasks.few_shot.matcher import MatcherTask
 from spirula.tasks.few_shot.options import BUILT_IN, FitFewShot
+from spirula.tasks.few_shot.reading import reader_of_images, split_classes
+from spirula.tasks.few_shot.sequences import SequenceTask
 from spirula.tasks.few_shot.sizing import learning_classes, learning_tasks
 from spirula.training.checkpoint import checkpoint_holds
 from spirula.training.runner import Task, fitting, seeded, train
 
+Kind = Literal["tasks", "vectors", "images", "pretrained", "sequences"]
+
 _OF_TABLES = "task", "input", "target", "missing"
 _OF_IMAGES = "preset", "image_size", "turns", "distortion"
 _OF_MATCHERS = "temporal", "window", "embedding_share", "snail_learning_rate"
+_UNUSED: dict[Kind, tuple[str, tuple[str, ...]]] = {
+    "tasks": (
+        "the data is tasks of rows",
+        (*_OF_IMAGES, *_OF_MATCHERS, "embedding", "split", "ways", "precision"),
+    ),
+    "vectors": ("the data is vectors", _OF_IMAGES),
+    "images": ("the data is images", ()),
+    "pretrained": (
+        "the embedding is pretrained",
+        (*_OF_MATCHERS, "preset", "turns", "distortion", "stack", "precision"),
+    ),
+    "sequences": ("the data is sequences", ("preset", "image_size", "turns")),
+}
 
 
 def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> EpisodeModel:
@@ -33,59 +55,78 @@ def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> Epis
         A `FewShotRegressor` or a `FewShotClassifier` or, where SNAIL starts as a matcher, a
         `FewShotModel`.
     """
-    _refuse_unused(options, embedding is not None)
-    is_learned = embedding is None and _has_fixed_vectors(options)
-    options = options.with_preset()
-    with fitting(options):
+    kind = _kind_of(options, embedding is not None)
+    _refuse_unused(options, kind, embedding is not None)
+    filled = options if kind in ("pretrained", "sequences") else options.with_preset()
+    with fitting(filled):
         with seeded(options.seed):
             task: Task
-            if _has_tasks(options):
-                task = learning_tasks(options)
-            elif is_learned:
-                task = learning_classes(options)
+            if kind == "tasks":
+                task = learning_tasks(filled)
+            elif kind == "pretrained":
+                task = learning_classes(filled, options.embedding)
+            elif kind == "vectors" and embedding is None and not _wants_matcher(options):
+                task = learning_classes(filled)
             else:
-                task = MatcherTask(options, embedding)
-        train(task, options)
-        return open_as(EpisodeModel, load(options.out, external=embedding))  # type: ignore[type-abstract]
+                task = _matcher_task(filled, kind, embedding)
+        train(task, filled)
+        return open_model(load(options.out, external=embedding))  # type: ignore[no-any-return]
 
 
-def _has_tasks(options: FitFewShot) -> bool:
-    return callable(options.data) or options.task is not None
+def _kind_of(options: FitFewShot, has_module: bool) -> Kind:
+    if callable(options.data) or options.task is not None:
+        return "tasks"
+    data, name = Path(options.data), options.embedding
+    if options.target and data.suffix.lower() in TABLES:
+        raise SpirulaError("Name the column that tells the table's tasks apart with --task.")
+    if not has_module and data.exists() and (name == "rtf" or holds_sequences(data)):
+        return "sequences"
+    if data.suffix.lower() == ".npz":
+        return "vectors"
+    return "pretrained" if name and not has_module and is_backbone(name) else "images"
 
 
-def _has_fixed_vectors(options: FitFewShot) -> bool:
-    """Whether nothing asks for a matcher: no option, and no matcher's run that is to go on."""
-    if _has_tasks(options) or Path(options.data).suffix.lower() != ".npz":
-        return False
+def _wants_matcher(options: FitFewShot) -> bool:
+    """Whether an option asks for one, or a matcher's run is to go on."""
     is_begun = options.resume and checkpoint_holds(options.out, "centre")
-    return not is_begun and not _given(options, (*_OF_MATCHERS, "stack", "embedding"))
+    return is_begun or bool(_given(options, (*_OF_MATCHERS, "stack", "embedding")))
+
+
+def _matcher_task(options: FitFewShot, kind: Kind, embedding: nn.Module | None) -> MatcherTask:
+    size, channels = options.image_size or 0, None
+    if embedding is None and options.embedding not in (None, *BUILT_IN):
+        donor = open_as(FewShotModel, Path(str(options.embedding)))
+        embedding, size, channels = donor.embedding, donor.example_shape[-1], donor.example_shape[0]
+    if kind == "sequences" and isinstance(embedding, SequenceEmbedding | None):
+        return SequenceTask(options, embedding)
+    if kind == "sequences" or isinstance(embedding, SequenceEmbedding):
+        raise SpirulaError(f"{options.embedding} was fitted on another kind of example.")
+    classes = split_classes(options, reader_of_images(options, size, channels))
+    return MatcherTask(options, embedding, *classes)
 
 
 def _given(options: FitFewShot, names: tuple[str, ...]) -> list[str]:
     return [name for name in names if getattr(options, name) != getattr(FitFewShot, name)]
 
 
-def _refuse_unused(options: FitFewShot, has_module: bool) -> None:
-    unused = {"embedding": "a module was given"} if has_module else {}
-    if _has_tasks(options):
-        if has_module:
-            raise SpirulaError("An embedding cannot be given here: the data is tasks of rows.")
-        names: tuple[str, ...]
-        names = *_OF_IMAGES, *_OF_MATCHERS, "embedding", "split", "ways", "precision"
-        unused |= dict.fromkeys(names, "the data is tasks of rows")
-        if callable(options.data):
-            unused |= dict.fromkeys(_OF_TABLES, "the data is a function")
-        elif not options.target:
-            raise SpirulaError("Name the columns to predict with --target.")
-    else:
-        suffix = Path(options.data).suffix.lower()
-        if suffix in TABLES:
-            raise SpirulaError("Name the column that tells the table's tasks apart with --task.")
-        unused |= dict.fromkeys((*_OF_TABLES, "target_kind"), "the data is not a table of tasks")
-        if options.embedding not in (None, *BUILT_IN):
-            unused["image_size"] = "the embedding has its own"
-        if suffix == ".npz":
-            names = *_OF_IMAGES, *["embedding"] * (options.embedding in BUILT_IN)
-            unused |= dict.fromkeys(names, "the data is vectors")
+def _refuse_unused(options: FitFewShot, kind: Kind, has_module: bool) -> None:
+    reason, names = _UNUSED[kind]
+    unused = dict.fromkeys(names, reason)
+    if kind != "tasks":
+        unused |= dict.fromkeys((*_OF_TABLES, "target_kind"), "no --task names a table's tasks")
+    elif has_module:
+        raise SpirulaError(f"An embedding cannot be given here: {reason}.")
+    elif callable(options.data):
+        unused |= dict.fromkeys(_OF_TABLES, "the data is a function")
+    elif not options.target:
+        raise SpirulaError("Name the columns to predict with --target.")
+    if kind != "sequences":
+        unused |= dict.fromkeys(("channels_first", "channels_last"), "the data is not sequences")
+    if has_module:
+        unused["embedding"] = "a module was given"
+    elif kind in ("vectors", "sequences") and options.embedding in ("conv", "resnet"):
+        unused["embedding"] = reason
+    elif kind == "images" and options.embedding not in (None, *BUILT_IN):
+        unused["image_size"] = "the embedding has its own"
     for name in _given(options, tuple(unused)):
         raise SpirulaError(f"{name} cannot be set here: {unused[name]}.")

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from spirula.data.report import listed
+from spirula.data.sequences import read_examples
 from spirula.data.sequences.example import clean_label
 from spirula.errors import SpirulaError
 from spirula.models import FewShotClassifier, FewShotModel, FewShotRegressor, load
 from spirula.models.folder import Location
 from spirula.models.in_context import check_examples
+from spirula.models.sequence_embedding import SequenceEmbedding
+from spirula.tasks.few_shot.reading import in_batches, prepare, sequence_embedding_of
 
 
 class Estimate(NamedTuple):
@@ -36,7 +39,8 @@ class Learner:
     """Learns one task from examples, and then predicts its labels or its numbers.
 
     An example is an array of the model's `example_shape`; for a model of images, also a path or a
-    Pillow image; and for a model of a table, also a mapping from its columns' names.
+    Pillow image; and for a model of a table, also a mapping from its columns' names. A sound or
+    a time series is a file's path, or an array (time,) or (time, channels) of any length.
 
     Args:
         model: what `fit_fewshot` returned, or its folder.
@@ -127,11 +131,13 @@ class Learner:
         tensors = [self._as_tensor(example) for example in examples]
         if not tensors:
             raise SpirulaError("There is no example to answer.")
-        vectors: Tensor = self.model.embed(torch.stack(tensors))
-        return vectors[None]
+        return torch.cat([*map(self.model.embed, in_batches(torch.stack(tensors)))])[None]
 
     def _as_tensor(self, example: Any) -> Tensor:
+        """In the model's shape."""
         shape, columns = self.model.example_shape, getattr(self.model, "inputs", ())
+        if embedding := sequence_embedding_of(self.model):
+            return _as_sequence(embedding, example)
         if len(shape) == 3 and not isinstance(example, Tensor | np.ndarray | list):
             from spirula.data.images import prepare_image
 
@@ -150,6 +156,18 @@ class Learner:
             return tensor
         is_float = torch.as_tensor(example[0][0][0]).is_floating_point()
         return tensor.float() if is_float else tensor.float() / 255
+
+
+def _as_sequence(embedding: SequenceEmbedding, example: Any) -> Tensor:
+    if isinstance(example, str | os.PathLike):
+        first, *rest = read_examples(Path(example), labelled=False, channels=embedding.channels)
+        if rest:
+            raise SpirulaError(f"{example} holds {1 + len(rest)} sequences, and an example is one.")
+        return torch.from_numpy(prepare(embedding, first))
+    shape = np.shape(example)
+    if len(shape) not in (1, 2) or not all(shape):
+        raise SpirulaError(f"A sequence must be (time,) or (time, channels), not {tuple(shape)}.")
+    return embedding.prepare(_as_numbers(example, shape, "A sequence").view(shape[0], -1), "It")
 
 
 def _as_numbers(values: Any, shape: tuple[int, ...], what: str) -> Tensor:

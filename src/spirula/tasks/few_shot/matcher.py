@@ -2,21 +2,20 @@
 
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from spirula.data.classes import Classes
 from spirula.errors import SpirulaError
 from spirula.models import ConvEmbedding, FewShotModel, ResNetEmbedding
 from spirula.models.few_shot import POSES
-from spirula.models.folder import open_as
 from spirula.models.snail import FEW_SHOT
 from spirula.tasks.few_shot.episodes import Indices, distort, draw_episodes, pick_examples
-from spirula.tasks.few_shot.options import BUILT_IN, FitFewShot
-from spirula.tasks.few_shot.reading import embed_all, split_classes
+from spirula.tasks.few_shot.options import FitFewShot
+from spirula.tasks.few_shot.reading import embed_all
 from spirula.tasks.few_shot.scores import score_episodes
 from spirula.tasks.stacks import build_snail
 from spirula.training import processes
@@ -34,12 +33,10 @@ _MOST_STEPS, _EPOCHS = 20_000, 400
 class MatcherTask:
     validations, metric = 20, Metric("validation_error", better="lower")
 
-    def __init__(self, options: FitFewShot, embedding: nn.Module | None) -> None:
-        self.options, shape = options, None
-        if embedding is None and options.embedding not in BUILT_IN:
-            donor = open_as(FewShotModel, Path(str(options.embedding)))
-            embedding, shape = donor.embedding, donor.example_shape
-        self.training, self.held_out = split_classes(options, shape)
+    def __init__(
+        self, options: FitFewShot, embedding: nn.Module | None, training: Classes, held_out: Classes
+    ) -> None:
+        self.options, self.training, self.held_out = options, training, held_out
         self.examples = torch.from_numpy(self.training.examples)
         self.fingerprint = f"{zlib.crc32(np.ascontiguousarray(self.training.examples).data):08x}"
         self.poses = POSES if self.examples.dim() == 4 and options.turns else 1

@@ -14,7 +14,7 @@ from spirula.errors import (
 )
 from spirula.training.options import Precision, Settings, Training
 
-BUILT_IN = "conv", "resnet"
+BUILT_IN = "conv", "resnet", "rtf"
 PRESETS: dict[str, Settings] = {
     "drawings": {"embedding": "conv", "image_size": 28, "turns": True},
     "mini-imagenet": {"embedding": "resnet", "image_size": 84, "turns": False, "stack": "paper"},
@@ -26,8 +26,8 @@ class FitFewShot(Training):
     """Learn to adapt to a new task, or to tell new classes apart, from a few examples."""
 
     data: Positional[Path]
-    """A table of tasks, a folder or zip with a sub-folder of images for each class, or an .npz of
-    vectors. In Python, also a function that draws a task."""
+    """A table of tasks; a folder or zip with a sub-folder of images or sounds for each class; time
+    series; or an .npz of vectors. In Python, also a function that draws a task."""
     ways: int = 5
     """The most classes that the model will tell apart."""
     shots: int = 5
@@ -39,7 +39,8 @@ class FitFewShot(Training):
     preset: Literal["drawings", "mini-imagenet"] = "drawings"
     """Fills in the next four."""
     embedding: str | None = None
-    """conv, resnet, or the folder of a few-shot model whose embedding to start from."""
+    """conv or resnet for images, or a pretrained model's name on Hugging Face; rtf for sequences;
+    or the folder of a few-shot model whose embedding to start from."""
     image_size: int | None = None
     """Images are resized to this square."""
     turns: bool | None = None
@@ -53,7 +54,7 @@ class FitFewShot(Training):
     embedding_share: float = 0.9
     """The first part of the run trains the embedding, and the rest trains SNAIL."""
     distortion: float = 1.0
-    """How much training images are warped at random."""
+    """How much training images and sequences are warped at random."""
     learning_rate: float = 0.008
     """The highest rate: of the embedding where one is trained, and otherwise of SNAIL."""
     weight_decay: float = 0.05
@@ -72,6 +73,10 @@ class FitFewShot(Training):
     """By default, text and at most 10 different whole numbers are labels."""
     missing: float | None = None
     """A number that marks a gap in the table, such as -200."""
+    channels_first: bool = False
+    """An .npz file's x is (examples, channels, time), as in aeon and sktime."""
+    channels_last: bool = False
+    """It is (examples, time, channels), even with more channels than steps."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,7 +92,8 @@ class FitFewShot(Training):
         super().check()
         check_count("ways", self.ways, 2)
         check_count("shots", self.shots)
-        check_count("image_size", self.image_size, 4)
+        if self.image_size is not None:
+            check_count("image_size", self.image_size, 4)
         check_choice("precision", self.precision, get_args(Precision))
         check_choice("target_kind", self.target_kind or "numbers", ("numbers", "labels"))
         for name in ("learning_rate", "snail_learning_rate"):

@@ -1,6 +1,9 @@
 """Examples in classes: those for a fit, and those for a model that is already fitted."""
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +12,37 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spirula.data.classes import Classes, read_classes
+from spirula.data.classes import Classes, group_classes, read_classes, read_queries
+from spirula.data.sequences import Example, read_examples
 from spirula.errors import SpirulaError
 from spirula.models.few_shot import EpisodeModel
 from spirula.models.folder import Location
+from spirula.models.sequence_embedding import SequenceEmbedding
 from spirula.tasks.few_shot.options import FitFewShot
 
-_VALUES = 1 << 18  # through the embedding at a time
+# It takes a path, a list of the classes to read, and those read before, which they must be like.
+Reader = Callable[[Path, Path | None, Classes | None], Classes]
+
+_VALUES, _FEWEST, _QUERIES = 1 << 18, 8, 256  # through the embedding at a time
 
 
-def split_classes(options: FitFewShot, shape: tuple[int, ...] | None) -> tuple[Classes, Classes]:
+def reader_of_images(options: FitFewShot, size: int, channels: int | None = None) -> Reader:
+    """It reads vectors too."""
+
+    def read(path: Path, split: Path | None, like: Classes | None) -> Classes:
+        colours = channels if like is None else like.examples.shape[1]
+        fewest = options.shots + 1
+        return read_classes(
+            path, size=size, channels=colours, split=split, turns=False, fewest=fewest
+        )
+
+    return read
+
+
+def split_classes(options: FitFewShot, read: Reader) -> tuple[Classes, Classes]:
     """Classes for training and, unless they are given, an eighth of them for validation."""
-    data, fewest = Path(options.data), options.shots + 1
-    size, channels = (shape[-1], shape[0]) if shape else (int(options.image_size or 0), None)
-    split = options.split and Path(options.split)
-    training = read_classes(
-        data, size=size, channels=channels, split=split, turns=False, fewest=fewest
-    )
+    data = Path(options.data)
+    training = read(data, options.split and Path(options.split), None)
     needed = options.ways + 2 * (options.validation is None)
     if len(training.names) < needed:
         raise SpirulaError(
@@ -39,10 +56,7 @@ def split_classes(options: FitFewShot, shape: tuple[int, ...] | None) -> tuple[C
 
     other = Path(options.validation)
     source, split = (data, other) if other.suffix.lower() == ".txt" else (other, None)
-    channels = training.examples.shape[1]
-    held_out = read_classes(
-        source, size=size, channels=channels, split=split, turns=False, fewest=fewest
-    )
+    held_out = read(source, split, training)
     if held_out.examples.shape[1:] != training.examples.shape[1:]:
         raise SpirulaError(f"The examples in {other} are not of the kind and size in {data}.")
     if len(held_out.names) < 2:
@@ -60,20 +74,57 @@ def _subset(classes: Classes, chosen: np.ndarray) -> Classes:
     )
 
 
+def group_sequences(
+    embedding: SequenceEmbedding, path: Path, found: Iterable[Example], split: Path | None,
+    fewest: int,
+) -> Classes:  # fmt: skip
+    labels, examples = zip(*((e.label, prepare(embedding, e)) for e in found), strict=True)
+    return group_classes(path, np.stack(examples), labels, split, fewest)
+
+
+def prepare(embedding: SequenceEmbedding, example: Example) -> NDArray[np.float32]:
+    if embedding.sample_rate and not example.sample_rate:
+        raise SpirulaError(f"This model takes sounds, and {example.where} is not one.")
+    values = torch.from_numpy(np.array(example.parts[0], np.float64))
+    return embedding.prepare(values, example.where, example.sample_rate).numpy()
+
+
+def sequence_embedding_of(model: EpisodeModel) -> SequenceEmbedding | None:
+    embedding = getattr(model, "embedding", None)
+    return embedding if isinstance(embedding, SequenceEmbedding) else None
+
+
 def read_for(model: EpisodeModel, data: Location, split: Location | None, fewest: int) -> Classes:
-    check_kind(model, Path(data))
-    shape, listed = model.example_shape, None if split is None else Path(split)
-    return read_classes(Path(data), size=shape[-1], channels=shape[0], split=listed, fewest=fewest)
+    path, shape, listed = Path(data), model.example_shape, None if split is None else Path(split)
+    if embedding := sequence_embedding_of(model):
+        found = read_examples(path, held=True, channels=embedding.channels)
+        return group_sequences(embedding, path, found, listed, fewest)
+    _check_kind(model, path)
+    return read_classes(path, size=shape[-1], channels=shape[0], split=listed, fewest=fewest)
 
 
-def check_kind(model: EpisodeModel, data: Path) -> None:
+def queries_for(model: EpisodeModel, path: Path) -> Iterator[tuple[list[str], NDArray[Any]]]:
+    """Batches of names, and of examples in the model's shape."""
+    if embedding := sequence_embedding_of(model):
+        found = read_examples(path, labelled=False, channels=embedding.channels)
+        while batch := list(itertools.islice(found, _QUERIES)):
+            yield [str(e.name) for e in batch], np.stack([*map(partial(prepare, embedding), batch)])
+    else:
+        _check_kind(model, path)
+        yield from read_queries(path, size=model.example_shape[-1], channels=model.example_shape[0])
+
+
+def _check_kind(model: EpisodeModel, data: Path) -> None:
     takes_vectors = len(model.example_shape) == 1
     if takes_vectors != (data.suffix.lower() == ".npz"):
         wanted = "an .npz file of vectors" if takes_vectors else "images"
         raise SpirulaError(f"This model takes {wanted}, and {data} is not that.")
 
 
+def in_batches(examples: Tensor) -> tuple[Tensor, ...]:
+    return examples.split(max(_FEWEST, 1 + _VALUES // examples[0].numel()))
+
+
 @torch.no_grad()
 def embed_all(model: EpisodeModel, examples: NDArray[Any]) -> Tensor:
-    batches = torch.from_numpy(examples).split(1 + _VALUES // examples[0].size)
-    return torch.cat([model.embed(batch) for batch in batches])
+    return torch.cat([model.embed(batch) for batch in in_batches(torch.from_numpy(examples))])

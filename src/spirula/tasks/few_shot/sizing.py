@@ -1,17 +1,20 @@
 """A model that learns in context, and its training task, to suit the data."""
 
 import re
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import rich.console
+import rich.progress
 import torch
+from torch import Tensor
 
 from spirula.data.task_tables import TaskRows, draw_task_rows, read_task_rows
 from spirula.errors import SpirulaError
 from spirula.models import FewShotClassifier, FewShotRegressor
 from spirula.models.in_context import InContextModel, Label, check_examples
+from spirula.models.pretrained import PretrainedEmbedding, open_backbone
 from spirula.models.snail import FEW_SHOT
 from spirula.tasks.few_shot.learning import (
     MANY_TASKS,
@@ -22,9 +25,10 @@ from spirula.tasks.few_shot.learning import (
 )
 from spirula.tasks.few_shot.options import FitFewShot
 from spirula.tasks.few_shot.pools import Pool, places_in_tasks, task_pool
-from spirula.tasks.few_shot.reading import embed_all, split_classes
+from spirula.tasks.few_shot.reading import in_batches, reader_of_images, split_classes
 from spirula.tasks.few_shot.tables import read_pool, usable_rows
 from spirula.tasks.stacks import check_snail
+from spirula.training.devices import choose_device
 
 _SAMPLED_TASKS = 1000  # from a function, to scale by, and as many again to validate
 _MEMBERS = 4
@@ -108,16 +112,38 @@ def _column_stack(ways: int) -> str:
     return f"linear({width}) attention({width}, {width}, 2) mlp({width})"
 
 
-def learning_classes(options: FitFewShot) -> LearningLabels:
-    """The training on classes of fixed vectors."""
+def learning_classes(options: FitFewShot, backbone: str | None = None) -> LearningLabels:
+    """The training on classes of fixed vectors, or of images through a pretrained `backbone`."""
     check_examples(options.ways * options.shots, "An episode")
-    training, held_out = split_classes(options, None)
-    features = training.examples.shape[1]
-    build = partial(FewShotClassifier, seed=options.seed)
-    model = build(features, options.ways, options.shots, _column_stack(options.ways))
-    vectors = torch.from_numpy(training.examples).double()
+    embedding, size = None, 0
+    if backbone is not None:
+        name = str(Path(backbone).resolve()) if Path(backbone).exists() else backbone
+        found = open_backbone(name, None)
+        embedding, size = (
+            PretrainedEmbedding(name, found.revision),
+            options.image_size or found.size,
+        )
+    classes = split_classes(options, reader_of_images(options, size, 3))
+    parts = [torch.from_numpy(part.examples) for part in classes]
+    if embedding is not None:
+        parts = [_features(embedding, part, options) for part in parts]
+    model = FewShotClassifier(
+        *(parts[0].shape[1], options.ways, options.shots, _column_stack(options.ways)),
+        embedding=embedding, example_shape=classes[0].examples.shape[1:], seed=options.seed,
+    )  # fmt: skip
     # One spread for all features keeps the distances that the vectors were made to have.
-    model.scaling.mean.copy_(vectors.mean(0))
-    model.scaling.spread.fill_(float(vectors.var(0).mean().sqrt()) or 1.0)
-    pools = (Pool(embed_all(model, part.examples), part.counts) for part in (training, held_out))
-    return LearningLabels(model, Source(next(pools), next(pools)), options)
+    model.scaling.mean.copy_(parts[0].double().mean(0))
+    model.scaling.spread.fill_(float(parts[0].double().var(0).mean().sqrt()) or 1.0)
+    training, held_out = (
+        Pool(model.scaling(vectors).float(), part.counts)
+        for vectors, part in zip(parts, classes, strict=True)
+    )
+    return LearningLabels(model, Source(training, held_out), options)
+
+
+def _features(embedding: PretrainedEmbedding, images: Tensor, options: FitFewShot) -> Tensor:
+    device, console = choose_device(options.device), rich.console.Console(stderr=True)
+    batches = rich.progress.track(
+        in_batches(images), "Embedding", console=console, transient=True, disable=options.quiet
+    )
+    return torch.cat([embedding(batch.to(device) / 255).cpu() for batch in batches])

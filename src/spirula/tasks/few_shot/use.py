@@ -1,21 +1,20 @@
 """Using a few-shot model on files: scoring it on episodes, and answering queries."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
-from spirula.data.classes import read_queries
 from spirula.data.labels import write_predictions
 from spirula.data.task_tables import DrawTask
 from spirula.errors import SpirulaError, check_count
 from spirula.models.folder import Location
 from spirula.models.in_context import InContextModel, check_examples
-from spirula.tasks.few_shot.learner import Learner, open_model
+from spirula.tasks.few_shot.learner import open_model
 from spirula.tasks.few_shot.pools import Pool
-from spirula.tasks.few_shot.reading import check_kind, embed_all, read_for
+from spirula.tasks.few_shot.reading import embed_all, queries_for, read_for
 from spirula.tasks.few_shot.scores import compare
 from spirula.tasks.few_shot.tables import read_pool, run_table
 
@@ -91,20 +90,24 @@ def run_fewshot(
         return run_table(found, Path(queries), Path(out), overwrite)
     if support is None:
         raise SpirulaError("Name the labelled examples of the new classes with --support.")
-    learner, shape, classes = Learner(found), found.example_shape, read_for(found, support, None, 1)
-    if len(classes.names) > found.ways:
+    classes = read_for(found, support, None, 1)
+    if (ways := len(classes.names)) > found.ways:
         raise SpirulaError(
-            f"{support} has {len(classes.names)} classes, and this model tells at most "
-            f"{found.ways} apart."
+            f"{support} has {ways} classes, and this model tells at most {found.ways} apart."
         )
-    groups = np.split(classes.examples, np.cumsum(classes.counts)[:-1])
-    for examples in itertools.zip_longest(*groups):  # classes are mixed, as they were in training
-        for name, example in zip(classes.names, examples, strict=True):
-            if example is not None:
-                learner.learn(example, name)
-    check_kind(found, Path(queries))
-    batches = read_queries(Path(queries), size=shape[-1], channels=shape[0])
-    answers = ((names, learner.probabilities(batch).numpy()) for names, batch in batches)
+    if isinstance(found, InContextModel):
+        check_examples(len(classes.examples), str(support))
+    # Classes are mixed, as they were in training.
+    order = np.argsort(np.concatenate([*map(np.arange, classes.counts)]), kind="stable")
+    examples = embed_all(found, classes.examples[order])[None]
+    labels = torch.from_numpy(np.arange(ways).repeat(classes.counts)[order]).to(examples.device)
+
+    @torch.no_grad()
+    def probabilities(batch: Any) -> Any:
+        logits = found.predict(examples, labels[None], embed_all(found, batch)[None])
+        return logits[0, :, :ways].softmax(1).cpu().numpy()
+
+    answers = ((names, probabilities(batch)) for names, batch in queries_for(found, Path(queries)))
     return write_predictions(
         Path(out), classes.names, answers, overwrite=overwrite, source=Path(queries)
     )
