@@ -122,7 +122,7 @@ def _check_kind(model: EpisodeModel, data: Path) -> None:
 
 
 def in_batches(examples: Tensor) -> tuple[Tensor, ...]:
-    return examples.split(max(_FEWEST, 1 + _VALUES // examples[0].numel()))
+    return torch.split(examples, max(_FEWEST, 1 + _VALUES // examples[0].numel()))
 
 
 @torch.no_grad()
