@@ -238,3 +238,9 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     assert spirula(f"fit policy CartPole-v1 --out {tmp_path}/m") == 1
     assert '"gym" extra' in capsys.readouterr().err
+
+
+def test_the_progress_line_counts_environment_steps(tmp_path, capsys):
+    flags = "--arms 2 --pulls 50 --trials 8 --stack linear(2) --critic-stack linear(2) --steps 3"
+    assert spirula(f"fit policy bandit {flags} --out {tmp_path}/counted") == 0
+    assert "environment steps 1,200" in capsys.readouterr().err

@@ -58,6 +58,15 @@ def checkpoint_holds(folder: Path, name: str) -> bool:
         return False
 
 
+def last_figures(folder: Path) -> dict[str, float]:
+    """The figures at the checkpoint, or none. `read_checkpoint` reports any damage."""
+    try:
+        with safetensors.safe_open(folder / CHECKPOINT, "pt") as file:
+            return dict(json.loads(file.metadata()["progress"])["history"][-1])
+    except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError):
+        return {}
+
+
 def read_checkpoint(
     folder: Path,
     model: nn.Module,

@@ -67,7 +67,10 @@ class Report:
         step, _ = figures.pop("step"), figures.pop("seconds")
         for tracker in self._trackers:
             tracker.log(figures, step=step)
-        shown = (f"{name.replace('_', ' ')} {value:.4g}" for name, value in figures.items())
+        shown = (
+            f"{name.replace('_', ' ')} {value:{',' if isinstance(value, int) else '.4g'}}"
+            for name, value in figures.items()
+        )
         summary = ", ".join([f"step {step}", *shown])
         self._bar.update(self._line, description=summary)
         if not self._bar.console.is_terminal and not self._bar.disable:

@@ -33,7 +33,7 @@ from spirula.tasks.policy.options import FitPolicy
 from spirula.tasks.policy.rollouts import Rollout, advantages, hint_size, roll_out
 from spirula.tasks.stacks import build_snail, check_step_size
 from spirula.training import processes
-from spirula.training.checkpoint import CHECKPOINT
+from spirula.training.checkpoint import CHECKPOINT, last_figures
 from spirula.training.devices import device_of
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.runner import Metric, Step, fitting, seeded, train
@@ -85,6 +85,10 @@ class PolicyTask:
         )
         self._fit_scalings()
         self._actor: Actor | None = None
+        # A checkpoint of version 0.2.0 has no count, so its trials are taken to have been whole.
+        last = last_figures(options.out) if options.resume else {}
+        most = last.get("step", 0) * self.trials * environment.horizon
+        self._played_before, self._played = int(last.get("environment_steps", most)), 0
 
     def _current_actor(self) -> Actor:
         """One actor plays this process's trials throughout, on the CPU."""
@@ -123,6 +127,7 @@ class PolicyTask:
         task, choice, order = (ShardedRNG(one, self.trials, rows) for one in step.random.spawn(3))
         processes.own_batch(range(self.trials // options.minibatches))
         rollout = roll_out(self._current_actor(), self.environment, task, choice, self.informed)
+        self._played += int(rollout.lengths.sum())
         rollout = Rollout(*(field.to(device_of(self.model)) for field in rollout))
         with torch.no_grad():
             values = self._values(rollout, self.model.embed(rollout.tokens))
@@ -168,11 +173,13 @@ class PolicyTask:
             regrets += [] if played.regrets is None else [played.regrets.sum(1)]
         figures = {"validation_regret": regrets, "validation_return": returns}
         like = self.model.scaling.mean
-        return {
+        means = {
             name: processes.mean(torch.from_numpy(np.concatenate(parts)).to(like)).item()
             for name, parts in figures.items()
             if parts
         }
+        count = int(processes.total(like.new_tensor(self._played)))
+        return {**means, "environment_steps": self._played_before + count}
 
 
 def _mean(values: Tensor, is_real: Tensor) -> Tensor:

@@ -32,7 +32,12 @@ PRESETS: dict[str | None, Settings] = {
 
 @dataclass
 class FitPolicy(Training):
-    """Learn to act, and to adapt to a new task within a trial."""
+    """Learn to act, and to adapt to a new task within a trial.
+
+    By default a run takes 1,000 steps of about 12,800 environment steps on bandit and mdp: 13
+    million in all. On Gymnasium it takes 200 steps of 16 to 512 trials: about 800,000 in all, fewer
+    if trials end early, and more if they last over 256 steps. The progress line counts them.
+    """
 
     environment: Annotated[Positional[Any], arg(constructor=str)]
     """bandit, mdp, a Gymnasium id, or module:id. From Python, also an environment or its maker."""
