@@ -244,3 +244,41 @@ def test_the_progress_line_counts_environment_steps(tmp_path, capsys):
     flags = "--arms 2 --pulls 50 --trials 8 --stack linear(2) --critic-stack linear(2) --steps 3"
     assert spirula(f"fit policy bandit {flags} --out {tmp_path}/counted") == 0
     assert "environment steps 1,200" in capsys.readouterr().err
+
+
+class Doors(gymnasium.Env):
+    """Each step opens two of four doors, and to try a closed one is an error."""
+
+    action_space, max_episode_length = spaces.Discrete(4), 5
+
+    def __init__(self, place):
+        self.place, self.observation_space = place, spaces.MultiBinary(4)
+        if place == "observation":
+            self.observation_space = spaces.Dict(action_mask=self.observation_space)
+        if place == "method":
+            self.action_masks = lambda: self.open
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.open = self.np_random.permutation(np.array([0, 0, 1, 1], np.int8))
+        holder = {"action_mask": self.open}
+        info = holder if self.place == "info" else {}
+        return holder if self.place == "observation" else self.open, info
+
+    def step(self, action):
+        assert self.open[action]
+        observation, info = self.reset()
+        return observation, float(action), False, False, info
+
+
+@pytest.mark.parametrize("place", ["info", "method", "observation"])
+def test_masked_actions_are_never_taken(place, tmp_path):
+    sizes = {"stack": "linear(8)", "steps": 2, "trials": 8, "passes": 1, "quiet": True}
+    policy = fit_policy(FitPolicy(lambda: Doors(place), out=tmp_path / "doors", **sizes))
+    assert evaluate_policy(policy, lambda: Doors(place), trials=8)["baselines"]["random"]
+    if place == "info":
+        for door in range(4):
+            agent = Agent(policy, sample=True, observation_space=spaces.MultiBinary(4))
+            assert agent.act(np.ones(4), np.arange(4) == door) == door
+        with pytest.raises(SpirulaError, match="each of 4 options"):
+            Agent(policy, observation_space=spaces.MultiBinary(4)).act(np.ones(4), [1, 0])

@@ -49,6 +49,7 @@ class Outcome(NamedTuple):
     ended: Array  # an episode ended
     over: Array  # the trial ended
     cut: Array  # it ended by a time limit, so its last observation still has a value
+    allowed: Array | None = None  # (rows, options), if the environment masks actions
 
 
 class Secrets(NamedTuple):
@@ -66,6 +67,7 @@ class Environment(ABC):
     spaces: Spaces
     episodes: int
     horizon: int  # the most steps in a trial
+    allowed: Array | None = None  # as in the latest `Outcome`
 
     @abstractmethod
     def start(self, rng: ShardedRNG) -> Array:
@@ -87,8 +89,11 @@ class Environment(ABC):
 def play_randomly(environment: Environment, rng: ShardedRNG) -> Player:
     spaces = environment.spaces
 
-    def act(_: Outcome) -> Array:
-        picks = [(rng.uniform() * count).astype(np.int64) for count in spaces.choices]
+    def act(outcome: Outcome) -> Array:
+        if outcome.allowed is None:
+            picks = [(rng.uniform() * count).astype(np.int64) for count in spaces.choices]
+        else:
+            picks = [rng.categorical(outcome.allowed[:, part]) for part in spaces.choice_slices]
         return spaces.join(picks, 2 * rng.uniform(spaces.numbers) - 1 if spaces.numbers else None)
 
     return act
@@ -111,7 +116,8 @@ def play(
 ) -> Played:
     """Run one batch of trials to their ends. Only an environment with `secrets` has regrets."""
     observation, no = environment.start(rng), np.zeros(len(rng), bool)
-    outcome, player = Outcome(observation, np.zeros(len(rng)), no, no, no), make_player()
+    outcome = Outcome(observation, np.zeros(len(rng)), no, no, no, environment.allowed)
+    player = make_player()
     rewards, ended, regrets = [], [], []
     lengths, rows = np.zeros(len(rng), np.int64), np.arange(len(rng))
     while not outcome.over.all():

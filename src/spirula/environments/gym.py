@@ -33,6 +33,7 @@ class Gym(Environment):
         self._pools = [[make()] for make in self._makers]  # the copies of each member so far
         first = self._pools[0][0]
         self._space, self.spaces = first.observation_space, describe(self.name, first)
+        self._has_mask_method = first.has_wrapper_attr("action_masks")
         whole = episodes * max(_time_limit(pool[0]) for pool in self._pools)
         self.horizon = check_count(
             "horizon", whole if horizon is None else horizon, most=MOST_STEPS
@@ -48,6 +49,7 @@ class Gym(Environment):
             self._copies.append(idle[member].pop())
         self._finished = np.zeros(len(rng), np.int64)  # episodes
         self._over, self._cut = np.zeros((2, len(rng)), bool)
+        self.allowed = None
         seen = [read(self.spaces, self._reset(row), self._space) for row in range(len(rng))]
         self._seen = stack(self.spaces, seen)
         return self._checked(self._seen, "observation")
@@ -56,11 +58,14 @@ class Gym(Environment):
         rows, seen = np.flatnonzero(~self._over), []
         rewards, ended = np.zeros(len(actions)), np.zeros(len(actions), bool)
         self._time, self._over = self._time + 1, self._over.copy()
+        self.allowed = None if self.allowed is None else self.allowed.copy()
         is_late = self._time >= self.horizon
         for row, action in zip(
             rows.tolist(), self.spaces.for_environment(actions[rows]), strict=True
         ):
-            observation, reward, terminated, truncated = take_step(self._copies[row], action)
+            observation, reward, terminated, truncated, info = take_step(self._copies[row], action)
+            if not terminated:
+                self._note_mask(row, observation, info)
             rewards[row : row + 1] = reward  # it may be an array of one number
             if terminated or truncated or is_late:
                 self._finished[row] += 1
@@ -72,7 +77,8 @@ class Gym(Environment):
             seen.append(read(self.spaces, observation, self._space))
         self._seen = self._seen.copy()
         self._seen[rows] = self._checked(stack(self.spaces, seen), "observation")
-        return Outcome(self._seen, self._checked(rewards, "reward"), ended, self._over, self._cut)
+        rewards = self._checked(rewards, "reward")
+        return Outcome(self._seen, rewards, ended, self._over, self._cut, self.allowed)
 
     def close(self) -> None:
         for pool in self._pools:
@@ -81,10 +87,25 @@ class Gym(Environment):
 
     def _reset(self, row: int) -> Any:
         copy, seed = self._copies[row], self._seeds[row]
-        observation = first_observation(copy, seed)
+        observation, info = first_observation(copy, seed)
+        self._note_mask(row, observation, info)
         if self._finished[row]:
             copy.unwrapped.np_random = np.random.default_rng([seed, self._finished[row]])
         return observation
+
+    def _note_mask(self, row: int, observation: Any, info: Any) -> None:
+        """Masks come as sb3-contrib, Gymnasium or PettingZoo give them."""
+        if not self.spaces.options:
+            return
+        if self._has_mask_method:
+            mask = self._copies[row].get_wrapper_attr("action_masks")()
+        else:
+            holders = (x for x in (info, observation) if isinstance(x, dict) and "action_mask" in x)
+            mask = next(holders, {}).get("action_mask")
+        if mask is not None and self.allowed is None:
+            self.allowed = np.ones((len(self._copies), self.spaces.options), bool)
+        if self.allowed is not None:
+            self.allowed[row] = True if mask is None else self.spaces.read_mask(mask)
 
     def _checked(self, values: Array, kind: str) -> Array:
         if not np.isfinite(values).all():

@@ -172,9 +172,9 @@ def _check_copies(environment: Any) -> None:
 def _episode(environment: Any) -> tuple[Any, ...]:
     actions = copy.deepcopy(environment.action_space)
     actions.seed(0)
-    steps = [copy.deepcopy(first_observation(environment, 0))]
+    steps = [copy.deepcopy(first_observation(environment, 0)[0])]
     for _ in range(_STEPS_COMPARED):
-        observation, reward, terminated, truncated = take_step(environment, actions.sample())
+        observation, reward, terminated, truncated, _ = take_step(environment, actions.sample())
         steps.append((copy.deepcopy(observation), np.array(reward)))
         if terminated or truncated:
             break
@@ -182,7 +182,7 @@ def _episode(environment: Any) -> tuple[Any, ...]:
 
 
 def first_observation(environment: Any, seed: int) -> Any:
-    """Reset the environment. One written for the older Gym interface is refused."""
+    """Reset the environment, for an observation and its info. The older interface is refused."""
     try:
         result = environment.reset(seed=seed)
     except TypeError as error:
@@ -194,14 +194,14 @@ def first_observation(environment: Any, seed: int) -> Any:
             f"The reset of {name_of(environment)} must take seed and options, and return "
             "(observation, info), as Gymnasium's does."
         )
-    return result[0]
+    return result
 
 
 def take_step(environment: Any, action: Any) -> Any:
-    """The observation, the reward, and whether the episode was terminated, or truncated."""
+    """The observation, the reward, whether the episode was terminated or truncated, and info."""
     if len(result := environment.step(action)) != 5:
         raise SpirulaError(
             f"The step of {name_of(environment)} must return (observation, reward, terminated, "
             "truncated, info), as Gymnasium's does."
         )
-    return result[:4]
+    return result

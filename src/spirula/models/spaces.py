@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from spirula.errors import SpirulaError
+
 Array = NDArray[Any]
 ObservationKind = Literal["vector", "index", "image", "structured"]
 
@@ -99,6 +101,21 @@ class Spaces:
             return kind, spaces.shape, spaces.choices, spaces.low, spaces.high
 
         return essence(self) == essence(other)
+
+    def read_mask(self, mask: Any) -> Array:
+        """(options,): which options are allowed, from flags for each choice in turn.
+
+        A choice with none allowed, as at an episode's end, is left free.
+        """
+        allowed = np.hstack([[], *(mask if np.iterable(mask) else [mask])]).astype(bool)
+        if allowed.shape != (self.options,):
+            raise SpirulaError(
+                f"An action mask needs a flag for each of {self.options} options, not "
+                f"{allowed.size} flags."
+            )
+        for options in self.choice_slices:
+            allowed[options] |= not allowed[options].any()
+        return allowed
 
     def join(self, picks: list[Array], numbers: Array | None) -> Array:
         """A batch of actions, from the picks (rows,) of each choice and numbers (rows, numbers)."""

@@ -16,6 +16,7 @@ from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
 from spirula.training.devices import device_of
 
+BARRED = -1e9  # the logit of an option that a mask forbids
 _CPU = torch.device("cpu")
 
 
@@ -71,7 +72,11 @@ class Actor:
         if policy.embedding is not None:
             with torch.no_grad():
                 x = policy.embed(torch.from_numpy(x).to(self._device)).numpy(force=True)
-        self.outputs = outputs = self.stream.step(x)
+        outputs, self.barred = self.stream.step(x), None
+        if outcome.allowed is not None:
+            self.barred = np.pad(~outcome.allowed, ((0, 0), (0, spaces.numbers)))
+            outputs = np.where(self.barred, BARRED, outputs)
+        self.outputs = outputs
         picks = [self._pick(outputs[:, options]) for options in spaces.choice_slices]
         numbers = outputs[:, spaces.options :] if spaces.numbers else None
         if numbers is not None and self.rng is not None:
@@ -111,15 +116,21 @@ class Agent:
         self._actor.start(self._rng)
         self._last: tuple[float, bool] | None = 0.0, False
 
-    def act(self, observation: Any = ()) -> Any:
-        """The action, as the environment takes it. A bandit has no observation."""
+    def act(self, observation: Any = (), mask: Any = None) -> Any:
+        """The action, as the environment takes it. A bandit has no observation.
+
+        `mask` has a flag for each option of each choice, which is true where it is allowed.
+        """
         if self._last is None:
             raise SpirulaError("Call observe(reward) with the last action's reward, or reset().")
         seen = stack(self.policy.spaces, [read(self.policy.spaces, observation, self._space)])
         if not np.isfinite(seen).all():
             raise SpirulaError("The observation must be finite.")
+        if mask is None and isinstance(observation, dict) and self.policy.spaces.options:
+            mask = observation.get("action_mask")
+        allowed = None if mask is None else self.policy.spaces.read_mask(mask)[None]
         (reward, ended), self._last = (np.array([part]) for part in self._last), None
-        action = self._actor(Outcome(seen, reward, ended, ended, ended))
+        action = self._actor(Outcome(seen, reward, ended, ended, ended, allowed))
         return self.policy.spaces.for_environment(action)[0]
 
     def observe(self, reward: float, ended: bool = False) -> None:

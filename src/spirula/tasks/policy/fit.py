@@ -28,7 +28,7 @@ from spirula.models import SNAIL, PixelEmbedding, Policy
 from spirula.models.folder import CONFIG, open_as
 from spirula.models.policy import encode
 from spirula.models.spaces import ObservationKind, Spaces
-from spirula.tasks.policy.agent import Actor, fit_together
+from spirula.tasks.policy.agent import BARRED, Actor, fit_together
 from spirula.tasks.policy.options import FitPolicy
 from spirula.tasks.policy.rollouts import Rollout, advantages, hint_size, roll_out
 from spirula.tasks.stacks import build_snail, check_step_size
@@ -38,6 +38,7 @@ from spirula.training.devices import device_of
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.runner import Metric, Step, fitting, seeded, train
 
+_OBEDIENCE = 0.05
 _VALIDATION_SEED, _SCALING_SEED = 2**42, 2**43  # no step of training has these
 
 
@@ -151,7 +152,12 @@ class PolicyTask:
     def _loss(self, rollout: Rollout, gains: Tensor, targets: Tensor, done: float) -> Tensor:
         policy, options = self.model, self.options
         inputs = policy.embed(rollout.tokens[:, :-1])
-        logs, entropies = policy.likelihood(policy.actor(inputs), rollout.actions)
+        outputs = policy.actor(inputs)
+        logs, entropies = policy.likelihood(outputs, rollout.actions)
+        unmasked = logs
+        if rollout.barred.shape[2]:
+            masked = outputs.masked_fill(rollout.barred, BARRED)
+            logs, entropies = policy.likelihood(masked, rollout.actions)
         ratios = (logs - rollout.log_probabilities).clamp(max=10).exp()
         gained = torch.minimum(
             ratios * gains, ratios.clamp(1 - options.clip, 1 + options.clip) * gains
@@ -161,6 +167,8 @@ class PolicyTask:
         )
         errors = (values - targets) / policy.value_scaling.spread.float()
         losses = errors.square() / 2 - gained - options.entropy * (1 - done) * entropies
+        if rollout.barred.shape[2]:  # so that it avoids such actions where no mask is given, too
+            losses = losses + _OBEDIENCE * (logs - unmasked)
         return _mean(losses, _is_real(rollout))
 
     def validate(self) -> dict[str, float]:

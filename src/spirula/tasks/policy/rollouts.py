@@ -21,6 +21,7 @@ class Rollout(NamedTuple):
     rewards: Tensor
     lengths: Tensor
     cut: Tensor
+    barred: Tensor  # the actor's outputs that masks forbade; of no width, if there were none
 
 
 def hint_size(environment: Environment, informed: bool) -> int:
@@ -33,11 +34,14 @@ def roll_out(
 ) -> Rollout:
     """A batch of trials, on the CPU. An `informed` critic is told the hidden task."""
     steps, secrets = list[tuple[Array, ...]](), []
+    barred: dict[int, Array] = {}
     actor.start(choice)
 
     def act(outcome: Outcome) -> Array:
         # A trial that was cut short would have gone on, so its critic is shown no end.
         action = actor(outcome._replace(ended=outcome.ended & ~outcome.over))
+        if actor.barred is not None:
+            barred[len(steps)] = actor.barred
         steps.append((actor.tokens, actor.outputs, action))
         if informed:
             secrets.append(environment.secrets())
@@ -60,7 +64,11 @@ def roll_out(
         hints = torch.cat([hints, (gaps * chances).sum(2, keepdim=True) * 4, gaps, chances], dim=2)
     logs = actor.policy.likelihood(outputs[:, :-1], actions[:, :-1])[0]
     facts = played.rewards.astype(np.float32), played.lengths, played.last.cut
-    return Rollout(tokens, hints, best, actions[:, :-1], logs, *map(torch.from_numpy, facts))
+    masks = np.zeros((*outputs.shape[:2], outputs.shape[2] * bool(barred)), bool)
+    for step, mask in barred.items():
+        masks[:, step] = mask
+    rest = map(torch.from_numpy, (*facts, masks[:, :-1]))
+    return Rollout(tokens, hints, best, actions[:, :-1], logs, *rest)
 
 
 def advantages(rollout: Rollout, values: Tensor, discount: float, smoothing: float) -> Tensor:
