@@ -89,7 +89,7 @@ def test_a_new_sound_at_any_rate_and_loudness(capsys):
 class Colours(nn.Module):
     """Stands in for a backbone: the mean colour of each quarter. It counts the images."""
 
-    config, seen = SimpleNamespace(_commit_hash="abc"), 0
+    config, seen = None, 0
 
     def __init__(self):
         super().__init__()
@@ -122,6 +122,7 @@ def test_a_backbone_is_run_once_and_saved_by_name(monkeypatch, capsys):
     settings, revisions = {"crop_size": {"height": 12}, "image_mean": 0.5, "image_std": 0.5}, []
     library = SimpleNamespace(
         __spec__=ModuleSpec("transformers", None),
+        utils=SimpleNamespace(cached_file=lambda *_, **__: "snapshots/abc/config.json"),
         AutoModel=SimpleNamespace(from_pretrained=fetch),
         ImageProcessingMixin=SimpleNamespace(get_image_processor_dict=lambda *_, **__: [settings]),
     )

@@ -63,6 +63,7 @@ def open_backbone(name: str, revision: str | None) -> Backbone:
     transformers = require("transformers", "pretrained")
     given = {"revision": revision, "trust_remote_code": False}
     try:
+        config = transformers.utils.cached_file(name, "config.json", revision=revision)
         network, loading = transformers.AutoModel.from_pretrained(
             name, **given, use_safetensors=True, dtype=torch.float32, output_loading_info=True
         )
@@ -83,5 +84,6 @@ def open_backbone(name: str, revision: str | None) -> Backbone:
         torch.tensor(images.get(key) or images.get(f"image_{key}") or default).view(-1, 1, 1)
         for key, default in (("mean", 0.0), ("std", 1.0))
     )
-    found = getattr(network.config, "_commit_hash", None)
+    # The hub's cache keeps a file in a folder named after its commit.
+    found = None if Path(name).exists() else Path(config).parent.name
     return Backbone(getattr(network, "vision_model", network).eval(), found, size, mean, spread)

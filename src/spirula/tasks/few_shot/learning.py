@@ -165,7 +165,7 @@ class LearningNumbers(_Learning):
         likelihood = log_spread + errors.detach() * (-2 * log_spread).exp() / 2
         # The root keeps the means' gradient above the spreads' as the errors shrink.
         loss = (errors.mean() + 1e-12).sqrt() + 0.02 * likelihood.mean()
-        # With fewer examples the errors are mostly noise, which would blur the finest fits.
+        # With fewer examples the errors are mostly noise, so they count for less.
         return loss if examples.shape[1] >= self.options.shots else loss / 5
 
     def _vary(self, x: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
