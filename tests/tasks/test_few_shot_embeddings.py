@@ -16,7 +16,7 @@ from torch import nn
 
 from spirula import Learner, SpirulaError, load
 from spirula.models.pretrained import open_backbone
-from spirula.tasks.few_shot import learning, matcher, sequences
+from spirula.tasks.few_shot import learning, sequences
 
 SMALL = "--ways 3 --shots 1 --quiet"
 
@@ -26,7 +26,7 @@ def _small_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(learning, "_CHECKED_ROWS", 300)
     monkeypatch.setattr(sequences, "_BATCH", 32)
-    monkeypatch.setattr(matcher.MatcherTask, "validations", 1)
+    monkeypatch.setattr(sequences.SequenceTask, "validations", 1)
     open_backbone.cache_clear()
 
 

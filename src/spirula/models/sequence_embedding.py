@@ -15,13 +15,14 @@ _SILENCE, _FLOOR = 10**-3.5, 1e-6  # as shares of a sound's highest power
 
 
 class SequenceEmbedding(nn.Module):
-    """From what `prepare` makes of sequences, (batch, *shape), to (batch, features).
+    """From what `prepare` makes of sequences, (batch, *shape), to (batch, 8 * width).
 
     Args:
         channels: of a time series. A sound's are mixed into one.
         steps: every example is stretched or squeezed to this length.
         sample_rate: in hertz, for sounds. Their steps are log-mel spectra.
-        width, blocks, features: the sizes of the stack and of its output.
+        width, blocks: the sizes of the stack.
+        features: the outputs in training mode, which pass through a linear head.
     """
 
     def __init__(
@@ -50,7 +51,9 @@ class SequenceEmbedding(nn.Module):
         # Overlapping triangles keep the order of events, and forgive their exact times.
         places = torch.linspace(0, _SEGMENTS - 1, y.shape[1]) - torch.arange(_SEGMENTS)[:, None]
         weights = F.normalize((1.5 - places.abs()).clamp(min=0), p=1, dim=1).to(y)
-        vectors: Tensor = self.head((weights @ y).flatten(1))
+        pooled = (weights @ y).flatten(1)
+        # The head fits the training classes, so new ones are told apart better without it.
+        vectors: Tensor = self.head(pooled) if self.training else pooled
         return vectors
 
     def prepare(self, values: Tensor, where: str, sample_rate: int | None = None) -> Tensor:

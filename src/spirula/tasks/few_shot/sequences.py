@@ -23,6 +23,8 @@ _WARP, _SLIP, _GAIN, _NOISE, _COLOUR = 0.25, 0.03, 0.1, 0.05, 0.3  # spreads, at
 
 
 class SequenceTask(MatcherTask):
+    validations = 5
+
     def __init__(self, options: FitFewShot, embedding: SequenceEmbedding | None) -> None:
         axes = axis_order(options.channels_first, options.channels_last)
         examples = hold(read_examples(Path(options.data), held=True, channels_first=axes))
