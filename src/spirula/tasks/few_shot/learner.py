@@ -9,15 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spirula.data.report import listed
-from spirula.data.sequences import read_examples
-from spirula.data.sequences.example import clean_label
 from spirula.errors import SpirulaError
 from spirula.models import FewShotClassifier, FewShotModel, FewShotRegressor, load
 from spirula.models.folder import Location
 from spirula.models.in_context import check_examples
 from spirula.models.sequence_embedding import SequenceEmbedding
-from spirula.tasks.few_shot.reading import in_batches, prepare, sequence_embedding_of
 
 
 class Estimate(NamedTuple):
@@ -80,6 +76,9 @@ class Learner:
         if label in self.labels:
             return self.labels
         if shared := list(map(str, getattr(self.model, "labels", ()))):
+            from spirula.data.report import listed  # importing Learner loads no reader
+            from spirula.data.sequences.example import clean_label
+
             if (name := clean_label(label)) not in shared:
                 raise SpirulaError(f"This model's labels are {listed(shared)}, not {label!r}.")
             return [label if n == name else old for n, old in zip(shared, self.labels, strict=True)]
@@ -128,6 +127,8 @@ class Learner:
         return answers[0].cpu()
 
     def _embed(self, examples: Iterable[Any]) -> Tensor:
+        from spirula.tasks.few_shot.reading import in_batches
+
         tensors = [self._as_tensor(example) for example in examples]
         if not tensors:
             raise SpirulaError("There is no example to answer.")
@@ -135,6 +136,8 @@ class Learner:
 
     def _as_tensor(self, example: Any) -> Tensor:
         """In the model's shape."""
+        from spirula.tasks.few_shot.reading import sequence_embedding_of
+
         shape, columns = self.model.example_shape, getattr(self.model, "inputs", ())
         if embedding := sequence_embedding_of(self.model):
             return _as_sequence(embedding, example)
@@ -160,6 +163,9 @@ class Learner:
 
 def _as_sequence(embedding: SequenceEmbedding, example: Any) -> Tensor:
     if isinstance(example, str | os.PathLike):
+        from spirula.data.sequences import read_examples
+        from spirula.tasks.few_shot.reading import prepare
+
         first, *rest = read_examples(Path(example), labelled=False, channels=embedding.channels)
         if rest:
             raise SpirulaError(f"{example} holds {1 + len(rest)} sequences, and an example is one.")
