@@ -25,7 +25,7 @@ EXPORTS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 @dataclass
 class Demo:
-    """Fit and stream a simulated resonator, in about a minute."""
+    """Fit and stream a simulated resonator, in well under a minute."""
 
     out: Path | None = None
     """A new folder for the results. By default, spirula-demo-1, -2 and so on."""

@@ -37,7 +37,7 @@ def graph_notes(graph: Graph) -> list[str]:
     if any(node.dtype == torch.float64 for node in graph.nodes):
         notes = ["It computes in double where the model does, as float32 strayed from the model."]
     elif stateful:
-        notes = [f"It is float32, but for {', '.join(stateful)}, which would drift without double."]
+        notes = [f"It is float32, but for {', '.join(stateful)}, which could drift without double."]
     else:
         notes = ["It is float32 throughout."]
     windows = {node.window for node in graph.nodes if isinstance(node, Attention)}

@@ -93,15 +93,17 @@ _FOR_VECTORS = {
     "maximum": "{T} maximum_{T}({T} a, {T} b) {{ return GREATER{X}({T}, {M}, a, b); }}",
     "abs": "{T} abs_{T}({T} x) {{\n#if LANES > 1\n"
     "    return ({T})(({M})x & INT{B}_MAX);\n#else\n    return fabs{f}(x);\n#endif\n}}",
-    "sqrt": "{T} sqrt_{T}({T} x) {{\n"
-    "    for (int i = 0; i < {N}; i++) LANE(x, i) = sqrt{f}(LANE(x, i));\n    return x;\n}}",
+    "sqrt": "{T} sqrt_{T}({T} x) {{\n    {E} lanes[{N}];\n    memcpy(lanes, &x, sizeof x);\n"
+    "    for (int i = 0; i < {N}; i++) lanes[i] = sqrt{f}(lanes[i]);\n"
+    "    memcpy(&x, lanes, sizeof x);\n    return x;\n}}",
     "sum": "{E} sum_{T}({T} x) {{\n    {E} lanes[{N}];\n    memcpy(lanes, &x, sizeof x);\n"
     "    for (int half = {N} / 2; half; half /= 2)\n"
     "        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];\n    return lanes[0];\n}}",
     "max": "{E} max_{T}({T} x) {{\n    {E} top = LANE(x, 0);\n    for (int i = 1; i < {N}; i++)\n"
     "        top = LANE(x, i) > top || top != top ? LANE(x, i) : top;\n    return top;\n}}",
-    "lanes": "{T} lanes_{T}(void) {{\n    {T} x = {{0}};\n"
-    "    for (int i = 0; i < {N}; i++) LANE(x, i) = ({E})i;\n    return x;\n}}",
+    "lanes": "{T} lanes_{T}(void) {{\n    {E} lanes[{N}];\n    {T} x;\n"
+    "    for (int i = 0; i < {N}; i++) lanes[i] = ({E})i;\n"
+    "    memcpy(&x, lanes, sizeof x);\n    return x;\n}}",
 }
 _FOR_SCALARS = {
     "minimum": "{T} minimum_{T}({T} a, {T} b) {{ return a < b ? a : b; }}",
