@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -128,6 +129,7 @@ def impulse_response(
 
 def _plain_ticks(axis: Axis) -> None:
     """A logarithmic axis labels itself with formulas, which are turned off here."""
+    axis.set_major_locator(LogLocator(numticks=4))
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter("")
 
