@@ -11,7 +11,8 @@ from torch.utils import _pytree as pytree
 from spirula import ops
 from spirula.compiler.graph import Attention, Convolution, Delay, Filter, id_limits
 from spirula.compiler.tracing import Trace, TraceError
-from spirula.compiler.tracing.examples import device_of, run_forward
+from spirula.compiler.tracing.examples import run_forward
+from spirula.layers.base import device_of
 from spirula.layers.wrappers import stand_in
 
 Advance = Callable[[Sequence[Tensor]], Sequence[Tensor]]

@@ -1,5 +1,6 @@
 """What every layer offers, and the checks of its input."""
 
+import itertools
 from abc import ABC, abstractmethod
 
 import torch
@@ -79,6 +80,10 @@ class Layer(nn.Module, ABC):
         check_input(x, ("batch", "alternatives"), self.in_channels)
         self.check_streamable()
         return self._branch(x, state)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def check_input(x: object, axes: tuple[str, ...], channels: int | None) -> None:

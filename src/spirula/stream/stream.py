@@ -19,8 +19,8 @@ from spirula.compiler.targets import Runner
 from spirula.compiler.targets.cpu import Program
 from spirula.compiler.targets.staged import make_runner
 from spirula.compiler.tracing import Port, Trace, retrace, trace
-from spirula.compiler.tracing.examples import device_of
 from spirula.errors import SpirulaError, check_count
+from spirula.layers.base import device_of
 from spirula.layers.wrappers import unwrap
 from spirula.models import FewShotModel, Policy
 from spirula.models.folder import Location

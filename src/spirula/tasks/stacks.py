@@ -6,10 +6,11 @@ import torch
 
 from spirula.data.memory import check_memory
 from spirula.errors import SpirulaError
+from spirula.layers.base import device_of
 from spirula.models import SNAIL
 from spirula.models.folder import Unfilled
 from spirula.ops import process_count
-from spirula.training.devices import choose_device, device_of, mixed_precision
+from spirula.training.devices import choose_device, mixed_precision
 from spirula.training.options import Precision
 
 _WIDE = 256  # narrower blocks gain too little over the fused float32 kernels

@@ -1,9 +1,6 @@
 """Where a fit or a model runs, and in what precision."""
 
-import itertools
-
 import torch
-from torch import nn
 
 from spirula.errors import SpirulaError
 from spirula.training.options import Precision
@@ -26,10 +23,6 @@ def choose_device(name: str) -> torch.device:
     except (AssertionError, ImportError, RuntimeError) as error:
         raise SpirulaError(f"There is no device {name!r} here. Try cpu or auto.") from error
     return device
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next(itertools.chain(model.parameters(), model.buffers())).device
 
 
 def mixed_precision(device: torch.device, precision: Precision) -> torch.autocast:

@@ -19,13 +19,7 @@ from spirula.compiler import passes
 from spirula.compiler.builder import Builder, graph_type
 from spirula.compiler.graph import Graph, Input, Node
 from spirula.compiler.tracing import layers
-from spirula.compiler.tracing.examples import (
-    Port,
-    device_of,
-    guess_ports,
-    ports_of,
-    run_forward,
-)
+from spirula.compiler.tracing.examples import Port, guess_ports, ports_of, run_forward
 from spirula.compiler.tracing.signals import Signal, UnstreamableError, grid, in_order
 from spirula.compiler.tracing.tensor import (
     Recording,
@@ -35,6 +29,7 @@ from spirula.compiler.tracing.tensor import (
     wrap,
 )
 from spirula.errors import SpirulaError
+from spirula.layers.base import device_of
 from spirula.layers.wrappers import stand_in
 
 __all__ = ["Port", "Trace", "TraceError", "retrace", "trace"]

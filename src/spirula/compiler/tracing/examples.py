@@ -47,10 +47,6 @@ class Port:
         return ops.cast(steps.reshape(len(x), time, math.prod(self.shape)), graph_type(x.dtype))
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
-
-
 def ports_of(example: Any) -> Iterator[list[Port]]:
     """The ways to read an example. A 2-D input may be (batch, time) or (batch, knobs)."""
     parts = example if isinstance(example, tuple | list) else (example,)

@@ -22,6 +22,7 @@ from spirula.data.sequences import Example, hold, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.data.tables.cells import to_number
 from spirula.errors import SpirulaError
+from spirula.layers.base import device_of
 from spirula.models import Classifier
 from spirula.models.folder import open_as
 from spirula.tasks.classify.options import FitClassify
@@ -29,7 +30,6 @@ from spirula.tasks.classify.sizing import MANY, build, is_small_set, with_defaul
 from spirula.tasks.classify.use import axis_order, check_example, collate, score
 from spirula.tasks.stacks import products_in
 from spirula.training import processes
-from spirula.training.devices import device_of
 from spirula.training.optimizers import cosine, make_optimizer
 from spirula.training.runner import Metric, Step, fitting, seeded, train
 

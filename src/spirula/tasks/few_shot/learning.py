@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spirula.layers.base import device_of
 from spirula.models import FewShotClassifier, FewShotRegressor
 from spirula.models.in_context import InContextModel
 from spirula.models.plain_fits import ridge_regression
@@ -19,7 +20,6 @@ from spirula.tasks.few_shot.options import FitFewShot
 from spirula.tasks.few_shot.pools import Batch, Pool
 from spirula.tasks.few_shot.scores import SPREADS_FOR_90
 from spirula.training import processes
-from spirula.training.devices import device_of
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.runner import Metric, Step
 

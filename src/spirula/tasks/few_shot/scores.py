@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spirula.layers.base import device_of
 from spirula.models import FewShotRegressor
 from spirula.models.few_shot import EpisodeModel
 from spirula.models.plain_fits import plain_scores, ridge_regression
 from spirula.tasks.few_shot.episodes import Episodes, Indices
 from spirula.tasks.few_shot.pools import Batch, Pool
-from spirula.training.devices import device_of
 
 SPREADS_FOR_90 = 1.6449  # on either side of a normal distribution's mean
 

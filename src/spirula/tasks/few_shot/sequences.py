@@ -10,12 +10,12 @@ from torch import Tensor
 
 from spirula.data.classes import Classes
 from spirula.data.sequences import Example, hold, read_examples
+from spirula.layers.base import device_of
 from spirula.models.sequence_embedding import SequenceEmbedding
 from spirula.tasks.classify.use import axis_order
 from spirula.tasks.few_shot.matcher import MatcherTask
 from spirula.tasks.few_shot.options import FitFewShot
 from spirula.tasks.few_shot.reading import group_sequences, split_classes
-from spirula.training.devices import device_of
 
 _MOST_STEPS, _SPECTRA_A_SECOND = 2048, 80
 _BATCH, _FEWEST_UPDATES, _MOST_UPDATES = 128, 400, 4000

@@ -11,10 +11,10 @@ from torch import nn
 from spirula.environments.base import Array, Environment, Outcome, ShardedRNG
 from spirula.environments.gym_spaces import read, stack
 from spirula.errors import SpirulaError
+from spirula.layers.base import device_of
 from spirula.models import Policy
 from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
-from spirula.training.devices import device_of
 
 BARRED = -1e9  # the logit of an option that a mask forbids
 _CPU = torch.device("cpu")

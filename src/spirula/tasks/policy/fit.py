@@ -24,6 +24,7 @@ from spirula.environments import (
 from spirula.environments.base import Array, Outcome, play_randomly
 from spirula.errors import SpirulaError
 from spirula.layers import RTF
+from spirula.layers.base import device_of
 from spirula.models import SNAIL, PixelEmbedding, Policy
 from spirula.models.folder import CONFIG, open_as
 from spirula.models.policy import encode
@@ -34,7 +35,6 @@ from spirula.tasks.policy.rollouts import Rollout, advantages, hint_size, roll_o
 from spirula.tasks.stacks import build_snail, check_step_size
 from spirula.training import processes
 from spirula.training.checkpoint import CHECKPOINT, last_figures
-from spirula.training.devices import device_of
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.runner import Metric, Step, fitting, seeded, train
 

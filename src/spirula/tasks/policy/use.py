@@ -21,10 +21,10 @@ from spirula.environments import (
 )
 from spirula.environments.base import Array, Player
 from spirula.errors import check_count
+from spirula.layers.base import device_of
 from spirula.models import Policy
 from spirula.models.folder import Location, open_as
 from spirula.tasks.policy.agent import Actor, fit_together
-from spirula.training.devices import device_of
 
 _TEST_STREAM = 2**44  # no step of training or validation draws from it
 _MOST_STEPS = 1 << 18  # at a time

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from spirula.data.tokens import Ids, find_tokenizer, read_tokens
 from spirula.errors import SpirulaError
+from spirula.layers.base import device_of
 from spirula.models import LanguageModel
 from spirula.models.folder import open_as
 from spirula.tasks.stacks import check_step_size, products_in
 from spirula.tasks.text.options import FitText
 from spirula.tasks.text.use import score, token_losses
 from spirula.training import processes
-from spirula.training.devices import device_of
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.runner import Metric, Step, fitting, seeded, train
 
