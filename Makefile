@@ -31,7 +31,7 @@ test-arm:
 	PYTHON=$(PYTHON) tests/arm/setup.sh "$(ARM)"
 	PYTHONPATH="$(CURDIR)/src" "$(ARM)/python" -m pytest -q $(ARM_TESTS)
 
-# REFERENCE is a folder whose published_code.py loads the authors' code: see docs/results.md.
+# REFERENCE is a folder whose published_code.py loads the authors' code: see benchmarks/README.md.
 bench: .venv/.ready
 	@test -n "$(REFERENCE)" || { echo "Usage: make bench REFERENCE=folder"; exit 2; }
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
