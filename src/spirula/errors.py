@@ -8,7 +8,7 @@ from types import ModuleType
 
 
 class SpirulaError(ValueError):
-    """Bad input. The message names the cause, and the command line prints nothing else."""
+    """The error for bad input. Its message names the cause, and it is a `ValueError`."""
 
 
 def check_count(name: str, value: object, minimum: int = 1, *, most: float = 2**62) -> int:

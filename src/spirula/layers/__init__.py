@@ -1,4 +1,4 @@
-"""Layers that obey the law: any split into chunks and steps gives the result of one `forward`."""
+"""Sequence layers that give the same result on whole sequences, in chunks and step by step."""
 
 from spirula.layers.attention import AttentionBlock
 from spirula.layers.base import Layer

@@ -17,14 +17,23 @@ from spirula.layers.state import State
 
 
 class AttentionBlock(Layer):
-    """Appends `v_size` channels to its input: what each step reads from itself and its past.
+    """Causal self-attention, whose result is concatenated to the input, as in SNAIL.
+
+    It maps (batch, time, input_dims) to (batch, time, input_dims + v_size).
 
     Args:
-        input_dims: input channels.
-        k_size, v_size: the sizes of keys and of values, which the heads divide among them.
-        heads: independent attentions.
-        window: how many steps are visible, the current one included. It bounds the state, which
-            otherwise grows with every step since the last reset.
+        input_dims: The number of input channels.
+        k_size: The size of the keys and queries, over all heads.
+        v_size: The size of the values, over all heads.
+        heads: The number of attention heads. It must divide both sizes.
+        window: The number of steps that each step can see, itself included. Without a window,
+            the state grows with every step since the last reset, and the layer cannot be exported.
+
+    Example:
+        >>> import torch
+        >>> from spirula import AttentionBlock
+        >>> AttentionBlock(6, 8, 4, heads=2, window=16)(torch.randn(2, 50, 6)).shape
+        torch.Size([2, 50, 10])
     """
 
     in_channels: int
@@ -51,7 +60,15 @@ class AttentionBlock(Layer):
 
     @classmethod
     def from_reference(cls, state_dict: Mapping[str, Tensor]) -> Self:
-        """A block with the outputs of the published one, whose input is the transpose of ours."""
+        """Build the layer from the weights of the published PyTorch `AttentionBlock`.
+
+        Args:
+            state_dict: The published layer's `state_dict()`, from which all shapes are read.
+
+        Returns:
+            A layer with the same outputs. It takes (batch, time, channels), where the published
+            one takes (batch, channels, time).
+        """
         parts = [reference_weights(state_dict, f"{n}_layer.") for n in ("query", "key", "value")]
         weight, bias = map(torch.cat, zip(*parts, strict=True))
         layer = cls(weight.shape[1], len(parts[1][1]), len(parts[2][1])).to(weight)
@@ -67,7 +84,14 @@ class AttentionBlock(Layer):
         return f"{sizes}, heads={self.heads}, window={self.window}"
 
     def weights(self, x: Tensor) -> Tensor:
-        """(batch, heads, time, time): how much each step of x reads from each other."""
+        """Compute the attention weights, for inspection.
+
+        Args:
+            x: The input, of shape (batch, time, input_dims).
+
+        Returns:
+            The weights, of shape (batch, heads, queries, keys). Each row sums to 1.
+        """
         check_input(x, ("batch", "time"), self.in_channels)
         batch, time, _ = x.shape
         steps = torch.arange(time, device=x.device)
@@ -81,11 +105,11 @@ class AttentionBlock(Layer):
         return call_linear(self.project, ops.working(x))
 
     def _read(self, qkv: Tensor, seen: Tensor, sees_all: bool = False) -> Tensor:
-        """What the last steps of qkv read. Each sees the `seen` (batch, time) steps up to it."""
+        """Attend from the last steps of qkv. `seen` (batch, time) counts what each can see."""
         return ops.attend(qkv, self._first(qkv.shape[1], seen), self.heads, self.k_size, sees_all)
 
     def _first(self, time: int, seen: Tensor) -> Tensor:
-        """The earliest of `time` steps that each of the last ones reads."""
+        """For each of the last steps, the index of the earliest step that it can see."""
         if self.window is not None:
             seen = seen.clamp(max=self.window)
         return torch.arange(time - seen.shape[1] + 1, time + 1, device=seen.device) - seen
@@ -105,7 +129,7 @@ class AttentionBlock(Layer):
         return ops.clear_padding(ops.append_attention(x, *given), lengths)
 
     def _init_state(self, batch_size: int) -> State:
-        """Keys and values, the latest last, and how many of them are real."""
+        """The state is the keys and values, oldest first, and the number that are real."""
         weight, size = self.project.weight, (self.window or 1) - 1
         shape = batch_size, size, self.k_size + self.v_size
         memory = weight.new_zeros(shape, dtype=ops.working_dtype(weight.dtype))

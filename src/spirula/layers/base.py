@@ -12,11 +12,25 @@ from spirula.layers.state import State, select_rows
 
 
 class Layer(nn.Module, ABC):
-    """A module on (batch, time, channels) that runs whole, in chunks or step by step alike.
+    """The base class of all sequence layers, which take inputs of shape (batch, time, channels).
 
-    `lengths` (batch,) counts the real steps of each row. The rest is padding: it may hold anything,
-    changes nothing, and comes out as zeros. `reset` is a boolean (batch, time): a marked row
-    forgets its past before it reads that input.
+    A layer can run on whole sequences (`forward`), on consecutive pieces (`chunk`) or on single
+    steps (`step`). Any split of a sequence gives the outputs and gradients of one `forward`, to a
+    relative error of 1e-4 in float32. The state between pieces is an explicit value, which the
+    layer never keeps. For fast inference, wrap the layer in a `Stream`.
+
+    Attributes:
+        in_channels: The number of input channels, or None if the layer takes any number.
+        out_channels: The number of output channels, or None if that depends on the input.
+
+    Example:
+        >>> import torch
+        >>> from spirula import RTF
+        >>> layer, x = RTF(4, 8, 64, init="xavier"), torch.randn(2, 50, 4)
+        >>> first, state = layer.chunk(x[:, :49], layer.init_state(2))
+        >>> last, state = layer.step(x[:, 49], state)
+        >>> torch.allclose(last, layer(x)[:, 49], atol=1e-4)
+        True
     """
 
     in_channels: int | None  # None where any number will do
@@ -25,7 +39,7 @@ class Layer(nn.Module, ABC):
     @property
     @abstractmethod
     def receptive_field(self) -> float:
-        """How many inputs, the current one included, can reach an output. It may be infinite."""
+        """The number of input steps that can affect one output. It may be `math.inf`."""
 
     @abstractmethod
     def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor: ...
@@ -39,44 +53,89 @@ class Layer(nn.Module, ABC):
     ) -> tuple[Tensor, State]: ...
 
     def _branch(self, x: Tensor, state: State) -> Tensor:
-        """Right for any layer, at the cost of a copy of the state for each alternative."""
+        """This works for any layer, at the cost of copying the state for each alternative."""
         batch, count = x.shape[:2]
         rows = torch.arange(batch, device=x.device).repeat_interleave(count)
         y = self._chunk(x.flatten(0, 1)[:, None], select_rows(state, rows), None, None)[0]
         return y.view(batch, count, y.shape[2])
 
     def check_streamable(self) -> None:
-        """Raise if chunks and steps could not give the outputs of `forward`."""
+        """Raise a `SpirulaError` if `chunk` and `step` could not reproduce `forward`."""
 
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, reset: Tensor | None = None
     ) -> Tensor:
-        """Whole sequences (batch, time, channels), from rest."""
+        """Run whole sequences, starting from the zero state.
+
+        Args:
+            x: The input, of shape (batch, time, in_channels).
+            lengths: The number of real steps in each sequence, of shape (batch,). Later steps are
+                padding, which may hold any values and gives zeros in the output.
+            reset: A boolean mask of shape (batch, time). Where it is true, the sequence forgets
+                its past before it reads that step.
+
+        Returns:
+            The output, of shape (batch, time, out_channels).
+        """
         check_input(x, ("batch", "time"), self.in_channels)
         return self._forward(x, checked_lengths(lengths, x), checked_reset(reset, x))
 
     def init_state(self, batch_size: int) -> State:
-        """The state at rest."""
+        """Make the state from which `chunk` and `step` start.
+
+        Args:
+            batch_size: The number of sequences.
+
+        Returns:
+            Nested tuples of zero tensors, each with the batch as its first axis.
+        """
         self.check_streamable()
         return self._init_state(check_count("batch_size", batch_size, 0))
 
     def chunk(
         self, x: Tensor, state: State, lengths: Tensor | None = None, reset: Tensor | None = None
     ) -> tuple[Tensor, State]:
-        """The next steps (batch, time, channels), of any length. `state` is left as it was."""
+        """Run the next steps of a batch of sequences. Gradients flow through the state.
+
+        Args:
+            x: The next inputs, of shape (batch, time, in_channels), for any number of steps.
+            state: The result of `init_state`, or of the previous call. It is not modified.
+            lengths: The number of real steps of each sequence in this chunk, of shape (batch,).
+            reset: A boolean mask of shape (batch, time), as in `forward`.
+
+        Returns:
+            The output, of shape (batch, time, out_channels), and the new state.
+        """
         check_input(x, ("batch", "time"), self.in_channels)
         self.check_streamable()
         return self._chunk(x, state, checked_lengths(lengths, x), checked_reset(reset, x))
 
     def step(self, x: Tensor, state: State, reset: Tensor | None = None) -> tuple[Tensor, State]:
-        """One step: x is (batch, channels) and `reset` is (batch,). `Stream` is much faster."""
+        """Run one step of a batch of sequences. Without gradients, `Stream.step` is much faster.
+
+        Args:
+            x: The next input, of shape (batch, in_channels).
+            state: The result of `init_state`, or of the previous call. It is not modified.
+            reset: A boolean mask of shape (batch,), true for the sequences that start again here.
+
+        Returns:
+            The output, of shape (batch, out_channels), and the new state.
+        """
         check_input(x, ("batch",), self.in_channels)
         reset = checked_reset(reset, x)
         y, state = self.chunk(x[:, None], state, None, None if reset is None else reset[:, None])
         return y[:, 0], state
 
     def branch(self, x: Tensor, state: State) -> Tensor:
-        """What `step` would give for each of the alternatives x (batch, alternatives, channels)."""
+        """Try several alternatives for the next step, without advancing the state.
+
+        Args:
+            x: The alternative inputs, of shape (batch, alternatives, in_channels).
+            state: The state before that step.
+
+        Returns:
+            What `step` would output for each, of shape (batch, alternatives, out_channels).
+        """
         check_input(x, ("batch", "alternatives"), self.in_channels)
         self.check_streamable()
         return self._branch(x, state)
@@ -87,7 +146,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def check_input(x: object, axes: tuple[str, ...], channels: int | None) -> None:
-    """`channels=None` also admits token ids, which have no channel axis."""
+    """With `channels=None`, token ids are accepted too. They have no channel axis."""
     if not isinstance(x, Tensor):
         raise SpirulaError(f"The input must be a tensor, not {type(x).__name__}.")
     if channels is None and not x.is_floating_point() and x.dim() == len(axes):

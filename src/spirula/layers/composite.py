@@ -15,15 +15,49 @@ Through: TypeAlias = Callable[[Layer, Tensor], Tensor]
 
 
 class Composite(Layer):
-    """A layer made of others. Its `flow` is written once, and serves every way of running it."""
+    """A base class for layers that are made of other layers.
+
+    A subclass lists its sequence layers in `parts`, and writes its computation once, in `flow`.
+    It then has `forward`, `chunk` and `step`, with `lengths` and `reset`.
+
+    Example:
+        >>> import torch
+        >>> from spirula import RTF
+        >>> from spirula.layers import Composite
+        >>> class Gated(Composite):
+        ...     def __init__(self, width):
+        ...         super().__init__()
+        ...         self.in_channels = self.out_channels = width
+        ...         self.rtf = RTF(width, 8, 256)
+        ...     def parts(self):
+        ...         return [self.rtf]
+        ...     def flow(self, x, through):
+        ...         return x * through(self.rtf, x).sigmoid()
+        >>> layer = Gated(4)
+        >>> y, state = layer.step(torch.randn(2, 4), layer.init_state(2))
+        >>> y.shape
+        torch.Size([2, 4])
+    """
 
     @abstractmethod
     def parts(self) -> list[Layer]:
-        """The layers that `flow` goes through, once for each use."""
+        """List the sequence layers that `flow` applies.
+
+        Returns:
+            The layers, in any order. One that is applied twice is listed twice.
+        """
 
     @abstractmethod
     def flow(self, x: Tensor, through: Through) -> Tensor:
-        """The output for x. Parts are applied by `through`; all else acts on each step alone."""
+        """Compute the output. Every operation outside `through` must treat each step separately.
+
+        Args:
+            x: The input, of shape (batch, time, in_channels).
+            through: A function, `through(part, x)`, that applies one of `parts` with its state.
+
+        Returns:
+            The output, of shape (batch, time, out_channels).
+        """
 
     @property
     def receptive_field(self) -> float:
@@ -63,7 +97,7 @@ class Composite(Layer):
     def _run(
         self, x: Tensor, lengths: Tensor | None, apply: Callable[[Layer, Tensor, int], Tensor]
     ) -> Tensor:
-        """The flow. `apply` is also given each part's place in `parts`, which may be any order."""
+        """Run `flow`. `apply` also gets the index of each part in `parts`."""
         waiting: list[Layer | None] = [*self.parts()]
 
         def through(part: Layer, x: Tensor) -> Tensor:
@@ -92,7 +126,7 @@ class Composite(Layer):
         return list(state)
 
     def _mixes_time(self, module: nn.Module) -> bool:
-        """Whether a module, apart from its children, is known not to act on each step alone."""
+        """Whether the module itself, ignoring its children, is known to mix time steps."""
         if isinstance(module, Layer):
             return not isinstance(module, Composite) and module.receptive_field > 1
         if isinstance(module, nn.Conv1d):
@@ -110,7 +144,7 @@ class Composite(Layer):
 
 
 def _others(module: nn.Module, parts: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    """The modules below this one that are outside its parts, each with its child's name."""
+    """Yield each submodule outside the parts, with the name of the child that holds it."""
     for name, child in module._modules.items():
         if child is not None and id(child) not in parts:
             yield name, child

@@ -1,4 +1,4 @@
-"""Convolutions of a few taps: Hyena's, and SNAIL's (Mishra et al., 2018)."""
+"""Short causal convolutions, and the blocks that SNAIL makes of them (Mishra et al., 2018)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -16,9 +16,22 @@ from spirula.layers.state import State
 
 
 class CausalConv1d(Layer):
-    """A convolution whose taps read steps t - (kernel_size - 1) * dilation, ..., t.
+    """A dilated causal convolution, from (batch, time, in_channels) to (batch, time, out_channels).
 
-    Its weight is (out_channels, in_channels, kernel_size), as in `torch.nn.Conv1d`.
+    Its weight has the shape (out_channels, in_channels, kernel_size), as in `torch.nn.Conv1d`.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        dilation: The number of steps between taps.
+        kernel_size: The number of taps. The last one reads the current step.
+
+    Example:
+        >>> import torch
+        >>> from spirula import CausalConv1d
+        >>> layer = CausalConv1d(3, 8, dilation=4, kernel_size=3)
+        >>> layer(torch.randn(2, 50, 3)).shape, layer.receptive_field
+        (torch.Size([2, 50, 8]), 9)
     """
 
     in_channels: int
@@ -38,6 +51,16 @@ class CausalConv1d(Layer):
 
     @classmethod
     def from_reference(cls, state_dict: Mapping[str, Tensor], dilation: int = 1) -> Self:
+        """Build the layer from the weights of the published PyTorch `CausalConv1d`.
+
+        Args:
+            state_dict: The published layer's `state_dict()`, from which all shapes are read.
+            dilation: The dilation that it was built with.
+
+        Returns:
+            A layer with the same outputs. It takes (batch, time, channels), where the published
+            one takes (batch, channels, time).
+        """
         weight, bias = reference_weights(state_dict, "causal_conv.")
         layer = cls(weight.shape[1], len(weight), dilation, kernel_size=weight.shape[2]).to(weight)
         layer.load_state_dict({"weight": weight, "bias": bias})
@@ -81,7 +104,12 @@ class CausalConv1d(Layer):
 
 
 class ShortConv(Layer):
-    """A causal convolution of each channel alone. Its weight is (lags, channels)."""
+    """A depthwise causal convolution, which keeps the shape (batch, time, channels).
+
+    Args:
+        channels: The number of channels, each of which has its own taps.
+        kernel_size: The number of taps. The weight has the shape (kernel_size, channels).
+    """
 
     in_channels: int
     out_channels: int
@@ -114,10 +142,23 @@ class ShortConv(Layer):
 
 
 class DenseBlock(Layer):
-    """Appends `filters` channels to its input: tanh(conv(x)) * sigmoid(conv(x)), over two taps.
+    """SNAIL's gated convolution, `tanh(conv(x)) * sigmoid(conv(x))`, concatenated to its input.
 
-    Its weight is (4 * filters, in_channels): the past tap first, and in each tap the tanh's
-    filters first. Its state is what past inputs will add, so it does not grow with their width.
+    It maps (batch, time, in_channels) to (batch, time, in_channels + filters). Both convolutions
+    have two taps, and share one weight of shape (4 * filters, in_channels): the past tap comes
+    first, and within each tap the filters of the tanh come first. The state holds what past inputs
+    will add to later outputs, so its size does not depend on `in_channels`.
+
+    Args:
+        in_channels: The number of input channels.
+        filters: The number of channels to add.
+        dilation: The number of steps between the two taps.
+
+    Example:
+        >>> import torch
+        >>> from spirula import DenseBlock
+        >>> DenseBlock(3, 8, dilation=2)(torch.randn(2, 50, 3)).shape
+        torch.Size([2, 50, 11])
     """
 
     in_channels: int
@@ -134,6 +175,16 @@ class DenseBlock(Layer):
 
     @classmethod
     def from_reference(cls, state_dict: Mapping[str, Tensor], dilation: int = 1) -> Self:
+        """Build the layer from the weights of the published PyTorch `DenseBlock`.
+
+        Args:
+            state_dict: The published layer's `state_dict()`, from which all shapes are read.
+            dilation: The dilation that it was built with.
+
+        Returns:
+            A layer with the same outputs. It takes (batch, time, channels), where the published
+            one takes (batch, channels, time).
+        """
         weights = _dense_weights(state_dict, "")
         rows, channels = weights["weight"].shape
         layer = cls(channels, rows // 4, dilation).to(weights["weight"])
@@ -170,7 +221,22 @@ class DenseBlock(Layer):
 
 
 class TCBlock(Composite):
-    """Dense blocks with dilations 1, 2, 4, ..., as many as it takes to see `seq_len` steps."""
+    """SNAIL's temporal convolution block: dense blocks with dilations of 1, 2, 4 and so on.
+
+    It maps (batch, time, in_channels) to (batch, time, out_channels). It has ceil(log2(seq_len))
+    dense blocks, and each adds `filters` channels.
+
+    Args:
+        in_channels: The number of input channels.
+        seq_len: The number of steps that an output must be able to see. Inputs may be longer.
+        filters: The number of channels that each dense block adds.
+
+    Example:
+        >>> import torch
+        >>> from spirula import TCBlock
+        >>> TCBlock(3, seq_len=16, filters=8)(torch.randn(2, 50, 3)).shape
+        torch.Size([2, 50, 35])
+    """
 
     in_channels: int
     out_channels: int
@@ -190,7 +256,15 @@ class TCBlock(Composite):
 
     @classmethod
     def from_reference(cls, state_dict: Mapping[str, Tensor]) -> Self:
-        """A block with the outputs of the published one, whose input is the transpose of ours."""
+        """Build the layer from the weights of the published PyTorch `TCBlock`.
+
+        Args:
+            state_dict: The published layer's `state_dict()`, from which all shapes are read.
+
+        Returns:
+            A layer with the same outputs. It takes (batch, time, channels), where the published
+            one takes (batch, channels, time).
+        """
         count = max(1, len(state_dict) // 4)
         blocks = [_dense_weights(state_dict, f"blocks.{index}.") for index in range(count)]
         rows, channels = blocks[0]["weight"].shape
@@ -203,6 +277,11 @@ class TCBlock(Composite):
         return list(self.dense_blocks())
 
     def dense_blocks(self) -> list[DenseBlock]:
+        """List the dense blocks.
+
+        Returns:
+            The blocks, in order of increasing dilation.
+        """
         return [block for block in self.blocks if isinstance(block, DenseBlock)]
 
     def flow(self, x: Tensor, through: Through) -> Tensor:
@@ -217,7 +296,7 @@ class TCBlock(Composite):
 
 
 def steps_since_rest(reset: Tensor | None) -> Tensor | None:
-    """(batch, time): how many earlier steps each step can see."""
+    """Count the earlier steps that each step can see, as a tensor of (batch, time)."""
     if reset is None:
         return None
     start = reset.new_zeros(reset.shape[0], dtype=torch.int64)
@@ -238,7 +317,7 @@ def _dense_weights(state_dict: Mapping[str, Tensor], prefix: str) -> dict[str, T
 
 
 def _uniform(fan_in: int, *shape: int) -> nn.Parameter:
-    """As `torch.nn.Conv1d` starts."""
+    """Initialise a weight as `torch.nn.Conv1d` does."""
     return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))
 
 
@@ -249,7 +328,7 @@ def _history(weight: Tensor, *shape: int) -> Tensor:
 def _join(
     history: Tensor, x: Tensor, lengths: Tensor | None, reset: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """A history followed by x, how far back each of those steps can see, and the next history."""
+    """Return the history followed by x, how far back each step sees, and the next history."""
     size, joined = history.shape[1], torch.cat([history, x], dim=1)
     if reset is None:
         return joined, None, ops.recent(joined, size, lengths)

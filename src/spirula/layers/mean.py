@@ -12,7 +12,11 @@ from spirula.layers.state import State
 
 
 class RunningMean(Layer):
-    """Each output is the mean of the inputs so far."""
+    """The mean of the inputs so far, at each step. It keeps the shape (batch, time, channels).
+
+    Args:
+        channels: The number of channels.
+    """
 
     in_channels: int
     out_channels: int

@@ -16,10 +16,13 @@ _LEAST_MOMENTUM = 0.03
 
 
 class Norm(Layer):
-    """Normalises each step's channels ("layer"), or each channel over a batch ("batch").
+    """Layer or batch norm that ignores padding. It keeps the shape (batch, time, channels).
 
-    Batch statistics count real steps only, in all processes. After `eval()`, their running
-    averages take their place, so that rows are independent and the layer streams.
+    Args:
+        channels: The number of channels.
+        kind: "layer" normalises the channels of each step. "batch" normalises each channel over
+            the real steps of the batch, in all processes. After `eval()`, batch norm uses its
+            running averages instead, and can then stream.
     """
 
     in_channels: int
@@ -51,15 +54,20 @@ class Norm(Layer):
             raise SpirulaError("Batch norm in training reads the future. Call eval() to stream.")
 
     def frozen(self) -> tuple[Tensor, Tensor]:
-        """The scale and shift of a batch norm after `eval()`."""
+        """Return the scale and shift that a batch norm applies after `eval()`.
+
+        :meta private:
+        """
         return ops.frozen_batch_norm(self.weight, self.bias, self.mean, self.variance)
 
     def track(self, mean: Tensor, variance: Tensor) -> None:
-        """Move a batch norm's running averages toward one batch's statistics."""
+        """Move a batch norm's running averages toward one batch's statistics.
+
+        :meta private:
+        """
         count, running = self.batches.add_(1), self.mean
-        momentum: (
-            Tensor | float
-        )  # it starts high, so that even a short run forgets the first values
+        # The momentum starts high, so that even a short run forgets the initial values.
+        momentum: Tensor | float
         if count.is_cpu and ops.has_values(count):  # Python's arithmetic costs far less
             momentum = max(3 / (int(count) + 2), _LEAST_MOMENTUM)
         else:

@@ -7,9 +7,16 @@ from spirula import ops
 
 
 def is_plain(module: nn.Module | None, kind: type[nn.Module]) -> bool:
-    """Whether this is exactly a `kind`: no subclass, hook, parametrisation or patched `forward`.
+    """Check whether a fused kernel may read a module's weights instead of calling the module.
 
-    No module is plain while it is traced for a stream, so a fused path needs no stream form.
+    No module is plain while it is traced for a stream, so a fused path needs no streaming form.
+
+    Args:
+        module: The module to check.
+        kind: The class that the kernel implements.
+
+    Returns:
+        True if it is exactly a `kind`, with no subclass, hook, parametrisation or patched forward.
     """
     return (
         module is not None
@@ -23,7 +30,15 @@ def is_plain(module: nn.Module | None, kind: type[nn.Module]) -> bool:
 
 
 def call_linear(linear: nn.Linear, x: Tensor) -> Tensor:
-    """`linear(x)` for x of any type, on the tuned product if the module is plain."""
+    """Apply a linear layer, by Spirula's own kernel if the layer is plain (see `is_plain`).
+
+    Args:
+        linear: The layer.
+        x: The input, of shape (..., in_features) and of any floating-point type.
+
+    Returns:
+        The output, of shape (..., out_features).
+    """
     if is_plain(linear, nn.Linear):
         return ops.linear(x, linear.weight, linear.bias)
     weight = next((weight for weight in linear.parameters() if weight.is_floating_point()), x)

@@ -24,18 +24,34 @@ _HIGHEST_CEILING = 12.0  # a filter's gain spans up to exp(2 * ceiling), which f
 
 
 class RTF(Layer):
-    """One learned filter for each channel: H = h0 + (b1/z + ... + bN/z^N) / (1 + a1/z + ...).
+    """A bank of learned IIR filters, one for each channel (Parnichkun et al., 2024).
+
+    It keeps the shape (batch, time, d_model). Each filter is a rational transfer function of
+    order N, `H(z) = h0 + (b1/z + ... + bN/z^N) / (1 + a1/z + ... + aN/z^N)`. The layer is linear
+    and does not mix channels, so it usually stands between linear layers and an activation.
 
     Args:
-        d_model: channels.
-        state_size: the filters' order N.
-        trunc_len: the period at which the impulse response is folded. Inputs may be longer.
-        num_a: distinct denominators, each shared by neighbouring channels. It divides `d_model`.
-        dropout: the chance that training drops a tap of the kernel.
-        bidirectional: add a second bank, which reads the future. Such a layer cannot stream.
-        init: "zeros", or uniform within 1/sqrt(N) ("xavier") or 1/N ("montel").
-        constraint: "stable" and "montel" keep every pole inside the circle. "none" is the paper's.
-        ceiling: how sharp a "stable" filter may become. A pole at 0.999 needs 3.8.
+        d_model: The number of channels.
+        state_size: The order N of each filter.
+        trunc_len: The number of frequencies at which H is sampled, usually the length of the
+            training sequences. It must exceed `state_size`. Inputs may be longer.
+        num_a: The number of distinct denominators, each shared by neighbouring channels. It must
+            divide `d_model`. By default every channel has its own.
+        dropout: The probability that training drops a tap of the impulse response.
+        bidirectional: Whether to add filters that read the future. Such a layer cannot stream.
+        init: How the coefficients start: as "zeros", or uniform within 1/sqrt(N) ("xavier") or
+            within 1/N ("montel").
+        constraint: "stable" keeps every pole inside the unit circle. "montel" does so by a cruder
+            bound. "none" leaves the poles free, as the paper does.
+        ceiling: A limit, of up to 12, on how sharp a "stable" filter may become. A pole at 0.999
+            needs 3.8, and a resonance of 100 Hz at a sample rate of 48 kHz needs 7.4.
+
+    Example:
+        >>> import torch
+        >>> from spirula import RTF
+        >>> layer = RTF(d_model=16, state_size=8, trunc_len=256)
+        >>> layer(torch.randn(2, 1000, 16)).shape
+        torch.Size([2, 1000, 16])
     """
 
     in_channels: int
@@ -88,6 +104,7 @@ class RTF(Layer):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Initialise the weights again, as `init` says."""
         order = self.state_size
         bound = {"zeros": 0.0, "xavier": order**-0.5, "montel": 1 / order}[self.init]
         self.denominator.uniform_(-bound, bound)
@@ -98,9 +115,13 @@ class RTF(Layer):
 
     @torch.no_grad()
     def start_with_long_memory(self, every: int = 1) -> None:
-        """Make one filter in `every` a leaky sum, over spans from 2 steps to twice `trunc_len`.
+        """Initialise filters as leaky integrators, with memories from 2 steps to twice `trunc_len`.
 
-        From zeros, a weak signal such as a reward takes very long to draw a pole out that far.
+        Use this when the training signal is weak, as a reward is. From zeros, such a signal takes
+        very long to move a pole close to the unit circle.
+
+        Args:
+            every: Initialise one denominator in this many, and leave the others as they are.
         """
         check_count("every", every)
         if self.constraint != "stable":
@@ -123,15 +144,38 @@ class RTF(Layer):
     def from_reference(
         cls, state_dict: Mapping[str, Tensor], trunc_len: int, bidirectional: bool = False
     ) -> Self:
-        """A layer with the outputs of one trained by the authors' code at this `trunc_len`."""
+        """Build a layer from weights that were trained by the RTF authors' code.
+
+        Args:
+            state_dict: The authors' layer's `state_dict()`, from which all shapes are read.
+            trunc_len: The value that it was trained with, which their code does not save.
+            bidirectional: Whether it was bidirectional, which is not saved either.
+
+        Returns:
+            An unconstrained layer with the same outputs.
+        """
         weights = rtf_import.split_reference(state_dict, bidirectional)
         return cls._unconstrained(*weights, trunc_len, bidirectional)
 
     @classmethod
     def from_coefficients(cls, b: ArrayLike, a: ArrayLike, trunc_len: int) -> Self:
-        """A layer that equals `scipy.signal.lfilter(b[c], a[c], x)` on each channel c.
+        """Build a layer that computes `scipy.signal.lfilter(b[c], a[c], x)` on each channel c.
 
-        Its weights are float64, as rounding would move the poles. It takes inputs of any type.
+        Args:
+            b: The numerators, of shape (channels, taps), or (taps,) for one channel.
+            a: The denominators with their leading coefficient, of either shape too.
+            trunc_len: As in the constructor. It must exceed the order of the filters.
+
+        Returns:
+            An unconstrained layer. Its weights are float64, because rounding would move the poles,
+            but it takes inputs of any floating-point type.
+
+        Example:
+            >>> import torch
+            >>> from spirula import RTF
+            >>> layer = RTF.from_coefficients([1.0], [1.0, -0.5], trunc_len=64)
+            >>> layer(torch.ones(1, 3, 1)).flatten().tolist()
+            [1.0, 1.5, 1.75]
         """
         return cls._unconstrained(*rtf_import.fold_coefficients(b, a, trunc_len), trunc_len, False)
 
@@ -149,26 +193,48 @@ class RTF(Layer):
         return math.inf
 
     def kernel(self, length: int, dtype: torch.dtype | None = None) -> Tensor:
-        """(channels, length): the impulse response. Backward filters follow the forward ones."""
+        """Compute the impulse responses.
+
+        Args:
+            length: The number of taps.
+            dtype: The type of the result, float32 or wider. By default it follows the weights.
+
+        Returns:
+            A tensor of shape (d_model, length). A bidirectional layer has twice as many rows, with
+            the forward filters first.
+        """
         length = check_count("length", length, 0)
         dtype = ops.working_dtype(dtype or self.numerator.dtype)
         self._check_device()
         return self._kernel(max(length, 1), dtype)[:, :length]
 
     def coefficients(self) -> tuple[Tensor, Tensor]:
-        """(b, a), each (channels, state_size + 1) in float64, for `scipy.signal.lfilter`."""
+        """Compute the filters' coefficients, as `scipy.signal.lfilter` takes them.
+
+        Returns:
+            The numerators and the denominators, in float64. Each is (d_model, state_size + 1), or
+            has twice as many rows in a bidirectional layer.
+        """
         self._check_device()
         b, a = self._filters()
         return b, F.pad(a, (1, 0), value=1.0)
 
     def unstable_channels(self) -> Tensor:
-        """(channels,): which filters have a pole on or outside the unit circle."""
+        """Find the filters with a pole on or outside the unit circle.
+
+        Returns:
+            A boolean mask of shape (d_model,), or twice as long in a bidirectional layer. It is
+            all false unless `constraint` is "none".
+        """
         if self.constraint != "none":
             return torch.zeros_like(self.direct, dtype=torch.bool)
         return self._spread(~ops.is_stable(self.denominator))
 
     def check_reach(self, unstable: Tensor, steps: Tensor) -> None:
-        """Refuse to run unstable channels for more than one period, where they have no answer."""
+        """Refuse to run unstable channels past `trunc_len` steps, where they are undefined.
+
+        :meta private:
+        """
         beyond = unstable & (steps > self.period).any()
         _refuse(
             beyond,

@@ -24,9 +24,21 @@ _tried: WeakSet[nn.Module] = WeakSet()  # users' modules that were seen to act o
 
 
 class Sequential(Composite, nn.Sequential):
-    """A `torch.nn.Sequential` with `lengths`, `reset`, `chunk` and `step`.
+    """A `torch.nn.Sequential` that also has `chunk` and `step`, and takes `lengths` and `reset`.
 
-    Those four need each ordinary module in it to act on each step alone. `Stream` does not.
+    Those four features need each ordinary torch module in the stack to treat every step
+    separately, as `Linear` and activations do. A `Stream` has no such limit.
+
+    Args:
+        modules: Spirula's layers and ordinary modules, in order, or one `OrderedDict` of them.
+
+    Example:
+        >>> import torch
+        >>> from spirula import RTF, Sequential
+        >>> model = Sequential(torch.nn.Linear(3, 16), RTF(16, 8, 64), torch.nn.GELU())
+        >>> y = model(torch.randn(2, 50, 3), lengths=torch.tensor([50, 20]))
+        >>> y.shape, bool(y[1, 20:].any())
+        (torch.Size([2, 50, 16]), False)
     """
 
     def __init__(self, *modules: nn.Module | OrderedDict[str, nn.Module]) -> None:
@@ -37,11 +49,13 @@ class Sequential(Composite, nn.Sequential):
 
     @property
     def in_channels(self) -> int | None:  # type: ignore[override]
+        """The number of input channels, or None if the first module does not tell it."""
         first = next(iter(self), None)
         return getattr(first, "in_channels" if isinstance(first, Layer) else "in_features", None)
 
     @property
     def out_channels(self) -> int | None:  # type: ignore[override]
+        """The number of output channels, or None if no module tells it."""
         width = None
         for module in self:
             width = _width_after(module, width)
@@ -77,7 +91,7 @@ class Sequential(Composite, nn.Sequential):
 
     @torch.no_grad()
     def _try_modules(self, like: Tensor) -> None:
-        """Code of the user's own must give the same on a few steps as on each of them alone."""
+        """Check that a user's module gives the same on a few steps as on each step alone."""
         x = like.flatten(0, 1)[torch.arange(4) % like.shape[:2].numel()][None]
         if x.is_floating_point():
             noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
@@ -97,7 +111,7 @@ class Sequential(Composite, nn.Sequential):
             x = y
 
     def _mixes_time(self, module: nn.Module) -> bool:
-        """Here each module is known to get (batch, time, channels), so more can be told."""
+        """Every module here gets (batch, time, channels), so more of them can be judged."""
         if isinstance(module, Layer):
             return super()._mixes_time(module)
         if isinstance(module, nn.LayerNorm | nn.RMSNorm):

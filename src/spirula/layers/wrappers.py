@@ -1,4 +1,4 @@
-"""A model without what `torch.compile`, weight averaging and data parallelism wrap it in."""
+"""Removing the wrappers of `torch.compile`, weight averaging and data parallelism from a model."""
 
 import sys
 from types import MethodType
@@ -23,9 +23,9 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def stand_in(model: Module, copies: dict[int, nn.Module] | None = None) -> Module:
-    """New modules on the same weights, unwrapped and in evaluation mode.
+    """Return a shallow copy that shares the weights, unwrapped and in evaluation mode.
 
-    Running them leaves the model's own attributes alone, and costs far less than a deep copy.
+    Running it leaves the model's own attributes alone, and costs far less than a deep copy.
     """
     copies = {} if copies is None else copies
     module = unwrap(model)

@@ -1,4 +1,4 @@
-"""The residual block that every RTF model is made of, and its three mixers."""
+"""The residual blocks that RTF models are made of."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ MOST_BLOCKS = 1024  # in a model, so that a config cannot keep a load busy for l
 
 
 class Residual(Composite):
-    """x + Linear(mixer(x)), with any of: a norm, a GELU before the Linear, and a GLU after it."""
+    """Computes x + Linear(mixer(x)), with an optional norm, GELU before and GLU after."""
 
     in_channels: int
     out_channels: int
@@ -38,7 +38,11 @@ class Residual(Composite):
         self.mix, self.normalize = mix, None if norm is None else Norm(width, norm)
 
     @abstractmethod
-    def mixer(self, x: Tensor, through: Through) -> Tensor: ...
+    def mixer(self, x: Tensor, through: Through) -> Tensor:
+        """Compute the input of the last linear layer.
+
+        :meta private:
+        """
 
     def parts(self) -> list[Layer]:
         norm = [] if self.normalize is None else [self.normalize]
@@ -62,7 +66,7 @@ class Residual(Composite):
         return through(norm, y) if norm and not self.prenorm else y
 
     def _summed(self, y: Tensor) -> Tensor:
-        """Any last change to the sum, before a norm."""
+        """Adjust the residual sum, before any norm that follows it."""
         return y
 
     @property
@@ -77,19 +81,32 @@ class Residual(Composite):
         return y if outer is None else y * outer.to(y.dtype)
 
     def _masks(self, x: Tensor, hidden: Tensor) -> tuple[Tensor | None, Tensor]:
-        """Dropout's factors, before the Linear and before the sum."""
+        """Draw dropout's masks, for the input of the last Linear and for its output."""
         return None, ops.dropout_mask(x, self.dropout)
 
 
 class Block(Residual):
-    """x + GLU(Linear(GELU(RTF(x)))), as in the RTF paper.
+    """The RTF paper's residual block, `x + GLU(Linear(GELU(rtf(x))))`.
+
+    It keeps the shape (batch, time, rtf.d_model).
 
     Args:
-        gelu: without it a block is smoother, and fits physical systems much more closely.
-        norm: "layer" or "batch", of the filters' input or, without `prenorm`, of the sum.
-        dropout: before the last Linear, and of whole channels before the sum.
-        activation: "tanh" puts Linear(tanh(Linear(.))) in the place of GLU(Linear(.)).
-        rests: take off what the block adds when its filters give zero. Zero then gives zero.
+        rtf: The block's filters.
+        gelu: Whether a GELU follows the filters. Without it the block is smoother, and fits
+            physical systems much more closely.
+        norm: "layer" or "batch" to normalise, or None.
+        prenorm: Whether the norm applies to the filters' input. Otherwise it applies to the sum.
+        dropout: The dropout probability, before the last Linear and for whole channels after it.
+        activation: "glu", or "tanh" for `Linear(tanh(Linear(.)))` in the place of `GLU(Linear(.))`.
+        rests: Whether to subtract what the block adds when its filters output zero, so that an
+            input of zeros gives zeros.
+
+    Example:
+        >>> import torch
+        >>> from spirula import RTF
+        >>> from spirula.models import Block
+        >>> Block(RTF(16, 8, 256), norm="layer")(torch.randn(2, 50, 16)).shape
+        torch.Size([2, 50, 16])
     """
 
     rtf: RTF
@@ -144,10 +161,12 @@ class Block(Residual):
         lengths: Tensor | None,
         carried: Tensor | None = None,
     ) -> Tensor | None:
-        """The output of like blocks, with or without a Linear at either end, from one kernel.
+        """Run blocks of one form, with an optional Linear at either end, as one kernel.
 
-        It is None, and nothing has been run, if the modules or the input do not suit that kernel.
+        It returns None, and runs nothing, if the modules or the input do not suit that kernel.
         `carried` is as in `ops.block_stack`.
+
+        :meta private:
         """
         if not (x.is_cpu and ops.has_values(x)):
             return None
@@ -199,7 +218,7 @@ class Block(Residual):
 
 
 def _own(module: Any, *names: str) -> list[Any]:
-    """A module's weights by name. As attributes, they take several times as long to look up."""
+    """Look up a module's weights by name, several times as fast as by attribute."""
     found = module._parameters
     return [found[name] if name in found else getattr(module, name) for name in names]
 
@@ -213,7 +232,15 @@ def _linear_weights(module: Any) -> list[Tensor]:
 
 
 class HyenaBlock(Residual):
-    """x + Linear(x0 * RTF(v * x1)), where x0, x1 and v are short convolutions of a projection."""
+    """A Hyena block with RTF filters, `x + Linear(x0 * rtf(v * x1))`.
+
+    x0, x1 and v are short causal convolutions of a projection of the normalised input. The block
+    keeps the shape (batch, time, rtf.d_model).
+
+    Args:
+        rtf: The block's long filters.
+        dropout: The dropout probability, for what the block adds to its input.
+    """
 
     project: nn.Linear
     short: ShortConv
@@ -236,7 +263,14 @@ class HyenaBlock(Residual):
 
 
 class FeedForward(Residual):
-    """x + Linear(GELU(Linear(x))), four times as wide inside."""
+    """A Transformer's feed-forward block, `x + Linear(GELU(Linear(LayerNorm(x))))`.
+
+    It keeps the shape (batch, time, width).
+
+    Args:
+        width: The number of channels. The hidden layer is four times as wide.
+        dropout: The dropout probability, for what the block adds to its input.
+    """
 
     project: nn.Linear
 

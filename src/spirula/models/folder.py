@@ -39,12 +39,21 @@ _MISFITS = (
 
 
 def save(model: nn.Module, folder: Location, *, overwrite: bool = False) -> None:
-    """Write a model to a new or empty folder.
+    """Save a model as a folder, with its structure in JSON and its weights in safetensors.
+
+    Nothing is pickled, and a save that is interrupted leaves any old model whole.
 
     Args:
-        model: any module. Code of your own is not saved: `load` takes it as `external`.
-        folder: where to write.
-        overwrite: replace the model in a folder that has one.
+        model: Any module. The code of your own classes is not saved, so `load` then needs an
+            instance as `external`.
+        folder: A new or empty folder.
+        overwrite: Whether to replace the model in a folder that already has one.
+
+    Example:
+        >>> import spirula
+        >>> spirula.save(spirula.RTF(4, 8, 64), "filters")
+        >>> spirula.load("filters").state_size
+        8
     """
     folder, model = Path(folder), stand_in(model)
     with claim_folder(folder, None if overwrite else "pass overwrite=True"):
@@ -70,7 +79,7 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _blueprint_of(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """A model that would not be built again as it is, such as one with a new part, is external."""
+    """Describe a model. One that could not be rebuilt exactly is described as external."""
     with contextlib.suppress(*_MISFITS):
         blueprint = describe(model) | _ties(model)
         if outline(_assemble(blueprint, tensors, getattr(model, "embedding", None))) == outline(
@@ -81,7 +90,7 @@ def _blueprint_of(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Any
 
 
 def _ties(model: nn.Module) -> dict[str, dict[str, str]]:
-    """For each later name of a shared weight, its first."""
+    """Map each later name of a shared weight to its first name."""
     firsts: dict[int, str] = {}
     named = model.named_parameters(remove_duplicate=False)
     ties = {name: first for name, x in named if (first := firsts.setdefault(id(x), name)) != name}
@@ -89,12 +98,23 @@ def _ties(model: nn.Module) -> dict[str, dict[str, str]]:
 
 
 def load(folder: Location, *, external: nn.Module | None = None) -> nn.Module:
-    """The saved model, on the CPU and in evaluation mode.
+    """Load a saved model. No code from the folder is run, and damaged files are refused.
 
     Args:
-        folder: what `save` or a fit wrote.
-        external: for a model with code of your own, one like it, which is copied and left as it
-            is. For a few-shot model or a policy on your own embedding, one like that embedding.
+        folder: A folder that `save` or a fit wrote.
+        external: For a model with classes of your own, an instance with the same structure. It is
+            copied, and not modified. For a few-shot model or a policy that was trained on your
+            own embedding, an instance of that embedding.
+
+    Returns:
+        The model, on the CPU and in evaluation mode.
+
+    Example:
+        >>> import torch
+        >>> import spirula
+        >>> spirula.save(torch.nn.GRU(4, 8), "recurrent")
+        >>> spirula.load("recurrent", external=torch.nn.GRU(4, 8))
+        GRU(4, 8)
     """
     folder = Path(folder)
     blueprint, path = _read_config(folder)
@@ -110,7 +130,7 @@ def load(folder: Location, *, external: nn.Module | None = None) -> nn.Module:
 
 
 class Unfilled(TorchFunctionMode):
-    """Skips starting values, which on the meta device take a second to import their code."""
+    """Skips weight initialisation, whose code takes a second to import on the meta device."""
 
     def __torch_function__(
         self, function: Any, _: Any, arguments: Any = (), named: Any = None
@@ -142,7 +162,7 @@ def _assemble(
 def open_as(
     kind: type[Model], model: nn.Module | Location, external: nn.Module | None = None
 ) -> Model:
-    """A model of this kind, given itself or its folder."""
+    """Return a model of this class, given either the model or its folder."""
     found = model if isinstance(model, nn.Module) else load(model, external=external)
     if not isinstance(found, kind):
         raise SpirulaError(f"This needs a {kind.__name__}, not a {type(found).__name__}.")

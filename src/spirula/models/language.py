@@ -13,11 +13,26 @@ _SPREAD = 0.02
 
 
 class LanguageModel(Composite):
-    """From token ids (batch, time) to the logits of each next token (batch, time, vocabulary).
+    """Hyena-RTF, a language model with gated RTF filters in the place of attention.
+
+    It maps token ids of shape (batch, time) to the logits of each next token, of shape
+    (batch, time, vocabulary). `spirula.tasks.fit_text` trains one.
 
     Args:
-        context: the length that it trains on, and its filters' `trunc_len`. Inputs may be longer.
-        tokenizer: what the ids stand for: "bytes", "ids" of your own, or a tokenizer.json's text.
+        vocabulary: The number of different tokens.
+        width: The number of channels.
+        blocks: The number of pairs of a `HyenaBlock` and a `FeedForward` block.
+        state_size: The order of the filters.
+        context: The length that it trains on, and its filters' `trunc_len`. Inputs may be longer.
+        dropout: The dropout probability in each block.
+        constraint: How the filters are kept stable, as in `RTF`.
+        tokenizer: What the ids stand for: "bytes", "ids" of your own, or a tokenizer.json's text.
+
+    Example:
+        >>> import torch
+        >>> from spirula import LanguageModel
+        >>> LanguageModel(width=16, blocks=1)(torch.tensor([list(b"to be")])).shape
+        torch.Size([1, 5, 256])
     """
 
     out_channels: int

@@ -16,22 +16,39 @@ from spirula.models.plant import Plant
 
 
 class SignalModel(Composite):
-    """Residual RTF blocks between two linear maps, in the data's own units.
+    """A model of a dynamic system, in the data's own units. `spirula.tasks.fit_signal` trains one.
 
-    It starts at rest, which is an equilibrium: while the inputs stay at `input_scaling.mean`, no
-    output moves.
+    It maps (batch, time, in_channels) to (batch, time, out_channels). Its network is a stack of
+    residual RTF blocks between two linear layers. It starts in equilibrium: while the inputs stay
+    at `input_scaling.mean`, no output moves.
 
     Args:
-        members: how many such networks are averaged. With none, the model is its plant.
-        plant: a transfer function whose outputs the networks read, and add their correction to.
-        dead_time: for each input, the rows by which it is delayed before anything else.
-        integrators: the places of the outputs that are running sums of what is described so far.
-        baseline: the best linear model of the same data. It is kept for comparison, and never run.
-        inputs, targets, time: the names of the columns.
-        sample_rate: set for a model of audio.
-        time_step: the seconds between rows, if the record told them.
-        delay: the rows by which the record's targets were moved to line up with its inputs.
-        missing: the values that marked gaps in the record, for each input and then each target.
+        in_channels: The number of inputs.
+        out_channels: The number of outputs.
+        width: The number of channels in each block.
+        blocks: The number of residual blocks.
+        state_size: The order of the filters.
+        trunc_len: The filters' `trunc_len`, as in `RTF`.
+        ceiling: The limit on the filters' sharpness, as in `RTF`.
+        activation: "glu" or "tanh", as in `Block`.
+        members: The number of networks that are averaged. With 0, the model is only its plant.
+        plant: A fitted transfer function, whose outputs the networks read and then correct.
+        dead_time: For each input, the number of samples by which it is delayed at the start.
+        integrators: The indices of the outputs that pass through a running sum at the end.
+        baseline: The best linear model of the same data. Only evaluation runs it, for comparison.
+        inputs: The names of the input columns.
+        targets: The names of the output columns.
+        time: The name of the time column.
+        sample_rate: The sample rate in hertz, for a model of audio.
+        time_step: The seconds between samples, if the data gave them.
+        delay: The number of samples by which the targets were moved to line up with the inputs.
+        missing: The values that marked gaps in the data, for each input and then each target.
+
+    Example:
+        >>> import torch
+        >>> from spirula import SignalModel
+        >>> SignalModel(2, 1, blocks=2, state_size=4)(torch.randn(3, 500, 2)).shape
+        torch.Size([3, 500, 1])
     """
 
     in_channels: int
@@ -114,12 +131,12 @@ class SignalModel(Composite):
 
     @property
     def is_linear(self) -> bool:
-        """Whether it is only a transfer function, with no network and no curve."""
+        """Whether the model is only a linear transfer function, with no network."""
         return self.plant is not None and self.plant.is_linear and not self.members
 
     @property
     def target_mean(self) -> Tensor:
-        """(out_channels,): the constant that fitted the training data best. For audio, silence."""
+        """The mean of the training targets, of shape (out_channels,). For audio, it is zero."""
         return self.target_scaling.mean
 
     def parts(self) -> list[Layer]:
@@ -127,7 +144,10 @@ class SignalModel(Composite):
         return [part for part in listed if isinstance(part, Layer)]
 
     def features(self, x: Tensor, through: Through = lambda part, x: part(x)) -> Tensor:
-        """What the networks read: the scaled and delayed inputs, and then any plant's outputs."""
+        """Return the networks' input: the scaled, delayed inputs and any plant's outputs.
+
+        :meta private:
+        """
         x = self.input_scaling(x)
         if self.delays:
             columns = list(x.split(1, dim=2))

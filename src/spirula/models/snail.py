@@ -52,15 +52,28 @@ class FilterBlock(Composite):
 
 
 class SNAIL(Composite):
-    """A stack from a description such as "attention(64, 32) tc(128)", then a linear output.
+    """A stack of causal convolutions and attention (Mishra et al., 2018), with a linear output.
+
+    It maps (batch, time, in_channels) to (batch, time, out_channels), and works out the widths
+    between its blocks.
 
     Args:
-        stack: blocks among attention(keys, values[, heads]), tc(filters), linear(width), and
-            mlp(width), which is a linear layer and then a residual feed-forward block.
-        seq_len: how many steps the temporal blocks are made to see. Inputs may be longer.
-        temporal: what each tc() is: a TC block, or two dense blocks of RTF filters.
-        window: the steps that attention sees. With "rtf" and a window, the state has a fixed size.
-        state_size: the order of the RTF filters.
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        seq_len: The number of steps that the temporal blocks must see. Inputs may be longer.
+        stack: The blocks, in order, from among `attention(keys, values[, heads])`, `tc(filters)`,
+            `linear(width)` and `mlp(width)`. The last is a linear layer and then a `FeedForward`
+            block. The default is the paper's stack for few-shot learning.
+        temporal: What each `tc` is: a `TCBlock` ("tc"), or two gated blocks of RTF filters ("rtf").
+        window: The number of steps that attention sees. With one, the state has a fixed size.
+        state_size: The order of the RTF filters.
+
+    Example:
+        >>> import torch
+        >>> from spirula import SNAIL
+        >>> model = SNAIL(7, 5, seq_len=100, stack="linear(32) tc(32) attention(32, 32)")
+        >>> model(torch.randn(2, 100, 7)).shape
+        torch.Size([2, 100, 5])
     """
 
     in_channels: int

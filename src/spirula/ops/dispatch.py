@@ -30,10 +30,24 @@ class Route(Enum):
 
 @contextmanager
 def backend(name: Backend) -> Iterator[None]:
-    """Make every thread's ops take one kind of code, or pick for themselves ("auto").
+    """Choose which implementation Spirula's operations use inside a `with` block, in all threads.
 
-    "reference" is the plain definitions, and "torch" the fastest plain torch, which on CUDA is
-    cuFFT. "triton" takes a Triton kernel wherever there is one, and otherwise acts as "auto".
+    Args:
+        name: "auto" picks the fastest for the device. "reference" is the plain definitions, and
+            "torch" is the fastest plain torch, which on CUDA means cuFFT. "triton" uses a Triton
+            kernel wherever there is one, and otherwise acts as "auto".
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> import torch
+        >>> import spirula
+        >>> layer, x = spirula.RTF(4, 8, 64, init="xavier"), torch.randn(2, 50, 4)
+        >>> with spirula.backend("reference"):
+        ...     expected = layer(x)
+        >>> torch.allclose(layer(x), expected, atol=1e-4)
+        True
     """
     global _forced
     check_choice("backend", name, get_args(Backend))

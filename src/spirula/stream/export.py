@@ -1,4 +1,4 @@
-"""A model's stream as files for other runtimes. Each is checked against `forward` first."""
+"""Exporting a model to other runtimes. Each export is first checked against `forward`."""
 
 import copy
 import json
@@ -42,19 +42,20 @@ def export_c(
     sample_rate: float | None = None,
     overwrite: bool = False,
 ) -> str:
-    """Write a model's stream as C99: the source `out`, and its header beside it.
+    """Write a model as a C99 source file and its header. This needs no compiler.
 
-    For amp.c, the header declares `amp_state`, `amp_reset` and `amp_process`. It takes no compiler.
+    For amp.c, the header declares `amp_state`, `amp_reset` and `amp_process`. The last one reads
+    and writes arrays of shape (frames, channels).
 
     Args:
-        model: a module with a bounded state, or a saved model's folder.
-        out: the source file, whose name ends in .c.
-        example: an input of `forward`, or a tuple of them, as for `Stream`.
-        sample_rate: in hertz, for the header, if the model does not know its own.
-        overwrite: replace the files if they exist.
+        model: A module whose state has a fixed size, or the folder of a saved model.
+        out: The source file, whose name ends in .c. The header is written beside it.
+        example: An input of `forward`, or a tuple of them, as for `Stream`.
+        sample_rate: The rate in hertz to state in the header, if the model does not know its own.
+        overwrite: Whether to replace the files if they exist.
 
     Returns:
-        What the header says of the code's precision.
+        A sentence that says which parts of the code, if any, need double precision.
 
     Example:
         >>> from spirula import RTF, export_c
@@ -80,19 +81,26 @@ def export_lv2(
     sample_rate: float | None = None,
     overwrite: bool = False,
 ) -> str:
-    """Write a model as the sources of an LV2 plug-in, which `make` builds in that folder.
+    """Write a model as the sources of an LV2 audio plug-in. Run `make` in the folder to build it.
 
-    Each channel of an input or output is an audio port. An input of (batch, knobs) gives knobs.
+    Each channel of an input or output of shape (batch, time, channels) becomes an audio port, and
+    each value of an input of shape (batch, knobs) becomes a knob.
 
     Args:
-        model: a module with a bounded state, or a saved model's folder.
-        out: a new folder, such as amp.lv2.
-        example: an input of `forward`, or a tuple of them, as for `Stream`.
-        sample_rate: in hertz, if the model does not know its own. The plug-in refuses any other.
-        overwrite: replace the plug-in's files if the folder exists.
+        model: A module whose state has a fixed size, or the folder of a saved model.
+        out: A new folder, such as amp.lv2.
+        example: An input of `forward`, or a tuple of them, as for `Stream`.
+        sample_rate: The rate in hertz, if the model does not know its own. The plug-in refuses to
+            run at any other.
+        overwrite: Whether to replace the plug-in's files if the folder exists.
 
     Returns:
-        What the header says of the code's precision.
+        A sentence that says which parts of the code, if any, need double precision.
+
+    Example:
+        >>> from spirula import RTF, export_lv2
+        >>> export_lv2(RTF(1, 4, 64), "tone.lv2", sample_rate=48000)
+        'It is float32 throughout.'
     """
     folder = Path(out)
     with claim_folder(folder, None if overwrite else "pass --overwrite (overwrite=True)"):
@@ -113,21 +121,26 @@ def export_onnx(
     block: int | None = None,
     overwrite: bool = False,
 ) -> str:
-    """Write a model's stream as an ONNX file.
+    """Write a model as an ONNX file with explicit state. This needs the "onnx" extra.
 
-    It takes `input` (batch, time, channels) and `state_0`, `state_1`, ..., which start as zeros.
-    It returns `output` and `next_state_0`, `next_state_1`, ..., to be fed back. Further inputs and
-    outputs of `forward` are `input_1`, `output_1`, and so on.
+    The file takes `input`, of shape (batch, time, channels), and `state_0`, `state_1` and so on,
+    which start as zeros. It returns `output`, and `next_state_0`, `next_state_1` and so on, to be
+    fed back. Further inputs and outputs of `forward` are named `input_1`, `output_1` and so on.
 
     Args:
-        model: a module with a bounded state, or a saved model's folder.
-        out: the file to write.
-        example: an input of `forward`, or a tuple of them, as for `Stream`.
-        block: fixes the steps of each call, which runs faster. By default any number will do.
-        overwrite: replace the file if it exists.
+        model: A module whose state has a fixed size, or the folder of a saved model.
+        out: The file to write.
+        example: An input of `forward`, or a tuple of them, as for `Stream`.
+        block: A fixed number of steps for each call, which runs faster. The default is any number.
+        overwrite: Whether to replace the file if it exists.
 
     Returns:
-        A sentence on the file's precision.
+        A sentence that says which parts of the graph, if any, need double precision.
+
+    Example:
+        >>> from spirula import RTF, export_onnx
+        >>> export_onnx(RTF(2, 4, 64), "smoother.onnx", block=64)
+        'It is float32 throughout.'
     """
     require("onnx", "onnx")
     from onnx.helper import set_model_props

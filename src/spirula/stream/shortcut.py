@@ -1,6 +1,6 @@
-"""The commonest calls of a stream, with as little Python as can be.
+"""A fast path for the commonest calls of a stream, with as little Python as possible.
 
-A small model's step takes a fraction of a microsecond, so every attribute that is read shows.
+A small model's step takes a fraction of a microsecond, so each attribute lookup is measurable.
 """
 
 from typing import Any
@@ -15,9 +15,9 @@ from spirula.compiler.tracing import Trace
 
 
 class Shortcut:
-    """For a compiled model from one real input to one real output, given float32 on the CPU.
+    """Runs a compiled model of one input and one output, on float32 data on the CPU.
 
-    Its methods return None for every other call, which then takes the general way.
+    Its methods return None for every other call, which then takes the general path.
     """
 
     def __init__(self, runner: Runner, trace: Trace, batch_size: int) -> None:
@@ -72,7 +72,7 @@ class Shortcut:
         return out
 
     def _expect(self, shape: tuple[int, ...]) -> bool:
-        """Get ready for chunks of this shape, if they suit. A live system keeps to one."""
+        """Prepare for chunks of this shape, if possible. A live system keeps one block size."""
         if len(shape) != 3 or (shape[0], shape[2]) != self._chunk_shape:
             return False
         if not 0 < shape[1] <= self._runner.longest_block:

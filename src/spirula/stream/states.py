@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 
 
 class Identity:
-    """What tells a model's states from another's. It is hashed only when a state needs it."""
+    """A model's weights, whose hash ties a saved state to that model. It is hashed lazily."""
 
     def __init__(self, model: nn.Module, description: str) -> None:
         values = model.state_dict().values()
@@ -84,7 +84,7 @@ def load(path: Location, trace: Trace, identity: Identity, on_cpu: bool) -> tupl
 
 
 def _check(state: State, graph: Graph, rows: int) -> None:
-    """The loops check no bound, so every size and count must be right."""
+    """The compiled loops check no bounds, so every size and count must be right."""
     if rows < 1 or state.keys() != graph.layout.keys():
         raise ValueError
     for name, (shape, _) in graph.layout.items():

@@ -1,4 +1,4 @@
-"""The fast path for inference."""
+"""`Stream`, the fast way to run a trained model on live data."""
 
 import threading
 from collections.abc import Sequence
@@ -35,24 +35,32 @@ _FEWEST_NARROW_TERMS = 1024  # a smaller bank of filters is about as fast in flo
 
 
 class Stream:
-    """A frozen copy of a model, in evaluation mode, that keeps its own state between calls.
+    """A compiled copy of a model for inference, which keeps its state between calls.
 
-    Its outputs are those of `model(x)` on everything it has read since the last reset. It takes
-    tensors or NumPy arrays, computes in the model's precision, and answers in the input's type.
-    Threads that share a stream take turns; different streams share nothing.
+    Its outputs are those of `model(x)`, in evaluation mode, on everything that it has read since
+    the last reset. It takes tensors or NumPy arrays, computes in the model's precision, and
+    returns the type that it was given. Later changes to the model do not affect it until `update`.
+    Threads that share a stream take turns, and different streams share nothing.
 
     Args:
-        model: any module whose `forward` is causal, on inputs of (batch, time, ...).
-        batch_size: the number of rows, each with its own state.
-        example: an input of `forward`, or a tuple of them. It may be left out where the model's
-            first layer tells the width. An input of (batch, knobs) is held during each call.
+        model: Any module whose `forward` is causal, on inputs of shape (batch, time, ...).
+        batch_size: The number of independent sequences, or rows.
+        example: An input of `forward`, or a tuple of them. It may be left out if there is one
+            input, and the model's first layer gives its width. An input without a time axis, such
+            as (batch, knobs), is constant during a call and may change between calls.
+
+    Raises:
+        SpirulaError: If the model is not causal. The message names the operation and its line.
 
     Example:
         >>> import torch
         >>> from spirula import RTF, Stream
-        >>> stream = Stream(RTF(4, 8, 256))
-        >>> stream.chunk(torch.randn(1, 100, 4)).shape, stream.step(torch.randn(1, 4)).shape
-        (torch.Size([1, 100, 4]), torch.Size([1, 4]))
+        >>> model, x = RTF(4, 8, 256, init="xavier"), torch.randn(1, 101, 4)
+        >>> stream = Stream(model)
+        >>> stream.chunk(x[:, :100]).shape
+        torch.Size([1, 100, 4])
+        >>> torch.allclose(stream.step(x[:, 100]), model(x)[:, 100], atol=1e-4)
+        True
     """
 
     _trace: Trace
@@ -67,19 +75,40 @@ class Stream:
         self._identity = states.Identity(model, repr(model))
 
     def step(self, x: Signal, *others: Signal) -> Any:
-        """Read one step of each input, (batch, channels). Returns one step of each output."""
+        """Advance by one step.
+
+        Args:
+            x: The next input, of shape (batch_size, channels), or (batch_size,) for token ids.
+            others: One step of each further input of `forward`, with the same kind of shape.
+
+        Returns:
+            One step of each output of `forward`, each of shape (batch_size, channels).
+        """
         with self._lock:
             y = None if others else self._shortcut.step(x)
             return self._advance((x, *others), False) if y is None else y
 
     def chunk(self, x: Signal, *others: Signal) -> Any:
-        """Read any number of steps, (batch, time, channels). Returns what `forward` would."""
+        """Advance by any number of steps.
+
+        Args:
+            x: The next inputs, of shape (batch_size, time, channels), or (batch_size, time) for
+                token ids.
+            others: The further inputs of `forward`, in the shapes that it takes.
+
+        Returns:
+            The outputs of `forward` for these steps, each of shape (batch_size, time, channels).
+        """
         with self._lock:
             y = None if others else self._shortcut.chunk(x)
             return self._advance((x, *others), True) if y is None else y
 
     def reset(self, rows: Rows | None = None) -> None:
-        """Put some rows, given by index or by a boolean mask, at rest. By default, all of them."""
+        """Make rows forget their past.
+
+        Args:
+            rows: Their indices, or a boolean mask of shape (batch_size,). The default is all rows.
+        """
         with self._lock:
             chosen = np.full(self.batch_size, rows is None)
             if rows is not None:
@@ -87,7 +116,12 @@ class Stream:
             self._runner.reset(chosen)
 
     def select(self, rows: Rows) -> None:
-        """Go on with these rows, in this order. A row that is named twice is forked."""
+        """Reorder, drop or copy rows. The batch size becomes the number of rows selected.
+
+        Args:
+            rows: The indices of the rows to continue with, of shape (new batch size,). An index
+                that appears twice gives two independent rows.
+        """
         with self._lock:
             if not len(indices := self._indices(rows)):
                 raise SpirulaError("A stream needs at least one row.")
@@ -95,7 +129,11 @@ class Stream:
             self._set_state({name: x[indices] for name, x in state.items()}, len(indices))
 
     def update(self, model: nn.Module) -> None:
-        """Take the present weights of a model of the same structure, and keep the state."""
+        """Copy a model's current weights into the stream, and keep the state.
+
+        Args:
+            model: A model with the same structure as the one that the stream was made from.
+        """
         model = sequence_model(model)
         new = retrace(model, self._trace)
         with self._lock:
@@ -114,13 +152,22 @@ class Stream:
             self._identity = states.Identity(model, self._identity.description)
 
     def save_state(self, path: Location, *, overwrite: bool = False) -> None:
-        """Write what the stream remembers to a safetensors file."""
+        """Write the state of all rows to a file.
+
+        Args:
+            path: The safetensors file to write.
+            overwrite: Whether to replace the file if it exists.
+        """
         with self._lock:
             state, batch_size = self._take_state(), self.batch_size
         states.save(path, state, batch_size, self._identity, overwrite)
 
     def load_state(self, path: Location) -> None:
-        """Go on from a state saved by a stream of the same weights, with its batch size."""
+        """Continue from a saved state, and take its batch size.
+
+        Args:
+            path: A file from `save_state`, of a stream with the same weights on any device.
+        """
         with self._lock:
             self._set_state(
                 *states.load(path, self._trace, self._identity, self._device.type == "cpu")
@@ -151,7 +198,7 @@ class Stream:
         self._set_state(rows, self.batch_size)
 
     def _take_state(self) -> State:
-        """The stream goes on from what it hands out, so that the two stay equal to the last bit."""
+        """Return the state, and restart from it so that a copy stays equal to the last bit."""
         self._set_state(state := self._runner.get_state(), self.batch_size)
         return state
 
@@ -208,7 +255,7 @@ class Stream:
 
 
 def sequence_model(model: nn.Module) -> nn.Module:
-    """The model itself or, of a few-shot model or a policy, the SNAIL that reads `model.tokens`."""
+    """Return the part that streams. For a few-shot model or a policy, that is its SNAIL."""
     if not isinstance(model, nn.Module):
         raise SpirulaError(f"This needs a torch module, not a {type(model).__name__}.")
     model = unwrap(model)
