@@ -76,7 +76,7 @@ def main(options: Options) -> None:
     if options.transformer:
         with fitting(options):
             task = TextTask(baseline, *read_text(options)[:2], options)
-            train(task, options, keep=lambda *_: None)
+            train(task, options)
     model = baseline if options.transformer else fit_text(options)
     history = list(map(json.loads, (options.out / "metrics.jsonl").read_text().splitlines()))
     figures = {

@@ -1,5 +1,6 @@
 """The one error that Spirula raises for bad input, and checks of plain arguments."""
 
+import difflib
 import importlib.util
 import math
 from collections.abc import Collection
@@ -23,6 +24,13 @@ def check_count(name: str, value: object, minimum: int = 1, *, most: float = 2**
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise SpirulaError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_names(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    """Refuse an unknown keyword, and suggest the one that was probably meant."""
+    for name in sorted(set(given) - set(known)):
+        likely = "".join(f" Did you mean {x!r}?" for x in difflib.get_close_matches(name, known, 1))
+        raise SpirulaError(f"{owner} has no option {name!r}.{likely}")
 
 
 def check_number(name: str, value: object, above: float, up_to: float = math.inf) -> float:

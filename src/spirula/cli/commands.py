@@ -54,6 +54,8 @@ class Fit:
 
     def execute(self) -> None:
         job = next(job for job in find_jobs().values() if job.fit.flags is type(self.job))
+        if self.job.out is None:
+            raise SpirulaError("Name a folder for the model with --out.")
         job.load(job.fit)(self.job)
         if not self.job.quiet and os.environ.get("RANK", "0") == "0":
             print(f"Saved the model to {self.job.out}")

@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from spirula.data.images import SUFFIXES, check_shape, is_grey, prepare_image
+from spirula.data.images import SUFFIXES, check_shape, is_grey, prepare_image, to_image
+from spirula.data.in_memory import InMemory, Source, to_numbers
 from spirula.data.npz import open_npz
 from spirula.data.sequences import AUDIO, TABLES
+from spirula.data.sequences.in_memory import unpack
 from spirula.data.text_files import read_lines
 from spirula.data.tree import File, Parts, name_folders, open_tree, split_path
 from spirula.errors import SpirulaError, check_count
@@ -39,7 +42,7 @@ class _Choice:
 
 
 def read_classes(
-    path: Path,
+    path: Source,
     *,
     size: int,
     channels: int | None = None,
@@ -51,9 +54,16 @@ def read_classes(
 
     `channels=None` is 1 if every image is stored as grey, and otherwise 3. `split` lists the
     classes to read; with `turns=False`, its rotations are ignored. Every class must have at least
-    `fewest` examples.
+    `fewest` examples. In memory, the data is a pair of vectors or images and their labels.
     """
-    if _holds_vectors(path):
+    if isinstance(path, InMemory):
+        labels = unpack(path, labelled=True).labels
+        if labels is None or None in labels:
+            raise SpirulaError(f"Every example of {path} needs a label. Pass the pair (x, labels).")
+        return group_classes(
+            path, _in_memory(path, size, channels), map(str, labels), split, fewest
+        )
+    if holds_vectors(path):
         return _read_vector_classes(path, split, turns, fewest)
     check_shape(size, 1 if channels is None else channels)
     with _open_images(path) as files:
@@ -81,15 +91,17 @@ def read_classes(
 
 
 def read_queries(
-    path: Path, *, size: int, channels: int, batch: int = 256
+    path: Source, *, size: int, channels: int, batch: int = 256
 ) -> Iterator[tuple[list[str], NDArray[Any]]]:
     """Yield batches of names and examples from an image, a folder, a zip or an .npz of `x`.
 
     Examples are shaped as in `Classes`. A fault is raised when reading reaches it.
     """
     check_count("batch", batch)
-    if _holds_vectors(path):
-        vectors = _read_vectors(path)
+    if isinstance(path, InMemory) or holds_vectors(path):
+        vectors = (
+            _read_vectors(path) if isinstance(path, Path) else _in_memory(path, size, channels)
+        )
         for start in range(0, len(vectors), batch):
             rows = vectors[start : start + batch]
             yield [str(start + row) for row in range(len(rows))], rows
@@ -102,6 +114,29 @@ def read_queries(
             yield ["/".join(parts) for parts in group], np.stack(images)
 
 
+def _in_memory(source: InMemory, size: int, channels: int | None) -> NDArray[Any]:
+    """The vectors or images, shaped as in `Classes`."""
+    x = unpack(source).x
+    if holds_vectors(source):
+        return _checked_vectors(to_numbers(x, source), source)
+    images = [to_image(one, f"example {n} of {source}") for n, one in enumerate(x)]
+    if not images:
+        raise SpirulaError(f"There are no examples in {source}.")
+    channels = channels or (1 if all(image.mode in ("1", "L") for image in images) else 3)
+    _check_memory(source, len(images) * channels * size**2, "use a smaller size or fewer classes")
+    return np.stack([prepare_image(image, size=size, channels=channels) for image in images])
+
+
+def _axes_in_memory(source: InMemory) -> int:
+    """An example's axes: 1 for a vector, 2 for a sequence and 3 for an image."""
+    x, _, lengths, rate, _ = unpack(source)
+    if len(x) and isinstance(x[0], Image.Image):
+        return 3
+    shapes = {np.shape(one) for one in (x if isinstance(x, list) else x[:1])}
+    axes = max(map(len, shapes), default=1)
+    return max(axes, 2) if rate or lengths is not None or len(shapes) > 1 else axes
+
+
 @contextmanager
 def _open_images(path: Path) -> Iterator[dict[Parts, File]]:
     with open_tree(path, SUFFIXES) as files:
@@ -111,7 +146,7 @@ def _open_images(path: Path) -> Iterator[dict[Parts, File]]:
 
 
 def _choose(
-    path: Path,
+    path: Source,
     groups: Mapping[str, Sized],
     names: Mapping[str, str],
     split: Path | None,
@@ -133,7 +168,7 @@ def _choose(
     return chosen
 
 
-def _read_split(split: Path, path: Path, names: Mapping[str, str], turns: bool) -> list[_Choice]:
+def _read_split(split: Path, path: Source, names: Mapping[str, str], turns: bool) -> list[_Choice]:
     endings: dict[Parts, list[str]] = defaultdict(list)
     for source in names:
         parts = split_path(source)
@@ -163,9 +198,11 @@ def _read_split(split: Path, path: Path, names: Mapping[str, str], turns: bool) 
     return list(chosen.values())
 
 
-def holds_sequences(path: Path) -> bool:
+def holds_sequences(path: Source) -> bool:
     """Whether the examples are sounds or time series, and not images or vectors."""
-    if _holds_vectors(path):
+    if isinstance(path, InMemory):
+        return _axes_in_memory(path) == 2
+    if holds_vectors(path):
         with open_npz(path) as arrays:
             return len(arrays.layout("x")[0]) == 3 or "lengths" in arrays.names
     if path.is_file() and path.suffix.lower() in (".ts", *TABLES):
@@ -177,7 +214,10 @@ def holds_sequences(path: Path) -> bool:
         return bool(sounds)
 
 
-def _holds_vectors(path: Path) -> bool:
+def holds_vectors(path: Source) -> bool:
+    """Whether the examples may be vectors: an .npz file, or rows of numbers in memory."""
+    if isinstance(path, InMemory):
+        return _axes_in_memory(path) < 2
     return path.suffix.lower() == ".npz" and path.is_file()
 
 
@@ -196,7 +236,7 @@ def _read_vector_classes(path: Path, split: Path | None, turns: bool, fewest: in
 
 
 def group_classes(
-    path: Path, examples: NDArray[Any], labels: Iterable[str], split: Path | None, fewest: int,
+    path: Source, examples: NDArray[Any], labels: Iterable[str], split: Path | None, fewest: int,
     turns: bool = False,
 ) -> Classes:  # fmt: skip
     """Sort the examples that were read from `path` by their labels. See `read_classes`."""
@@ -212,7 +252,10 @@ def group_classes(
 
 
 def _read_vectors(path: Path) -> NDArray[np.float32]:
-    stored = _read_array(path, "x")
+    return _checked_vectors(_read_array(path, "x"), path)
+
+
+def _checked_vectors(stored: NDArray[Any], path: Source) -> NDArray[np.float32]:
     if stored.ndim != 2 or stored.size == 0 or stored.dtype.kind not in "biuf":
         raise SpirulaError(
             f"'x' in {path} must be real numbers of shape (examples, features), "
@@ -233,7 +276,7 @@ def _read_array(path: Path, name: str) -> NDArray[Any]:
         return arrays.whole(name)
 
 
-def _check_memory(path: Path, size: int, advice: str) -> None:
+def _check_memory(path: Source, size: int, advice: str) -> None:
     if size > MAX_BYTES:
         raise SpirulaError(
             f"The examples in {path} would take {size / 2**30:,.1f} GiB of memory, "

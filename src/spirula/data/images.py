@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from spirula.data.in_memory import to_numbers
 from spirula.data.tree import File
 from spirula.errors import SpirulaError, check_count
 from spirula.files import system_errors
@@ -31,6 +32,22 @@ def prepare_image(image: Image.Image | File, *, size: int, channels: int) -> NDA
         # A JPEG can shrink as it is decoded. The margin leaves the last word to the filter.
         opened.draft(None, (4 * size, 4 * size))
         return _convert(opened, size, channels)
+
+
+def to_image(example: object, where: str) -> Image.Image:
+    """Convert an array of bytes, or of floats from 0 to 1, with its channels first or last."""
+    if isinstance(example, Image.Image):
+        return example
+    pixels = to_numbers(example, where)
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] not in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise SpirulaError(f"The shape of {where} is {pixels.shape}, which is not an image's.")
+    white = 255 if pixels.dtype.kind in "iu" else 1
+    if not pixels.size or not 0 <= pixels.min() <= pixels.max() <= white:
+        raise SpirulaError(f"The pixels of {where} must be bytes, or floats from 0 to 1.")
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    return Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))
 
 
 def is_grey(file: File) -> bool:

@@ -1,16 +1,30 @@
-"""Write a table of predicted labels, in constant memory."""
+"""Predicted labels, as an array or as a table that is written in constant memory."""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from spirula.data.sequences.example import clean_label
 from spirula.data.writers import SEPARATORS, as_text
 from spirula.errors import SpirulaError
 from spirula.files import atomic_path, system_errors
+
+
+def typed_labels(labels: Sequence[str]) -> NDArray[Any]:
+    """A model's labels as booleans or numbers, if all are written so, and otherwise as text."""
+    if set(labels) <= {"False", "True"}:
+        return np.array([label == "True" for label in labels])
+    for kind in (int, float):
+        with suppress(ValueError, OverflowError):
+            numbers = np.array(list(map(kind, labels)), kind)
+            if list(map(clean_label, numbers.tolist())) == list(labels):
+                return numbers
+    return np.array(labels)
 
 
 def write_predictions(

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from spirula.data.in_memory import Source
 from spirula.data.memory import check_memory
 from spirula.data.report import counted, listed, report
 from spirula.data.sequences.example import clean_label
@@ -46,7 +47,7 @@ class TaskRows:
 
 
 def read_task_rows(
-    path: Path,
+    path: Source,
     task: str,
     inputs: Sequence[str],
     targets: Sequence[str],
@@ -59,9 +60,10 @@ def read_task_rows(
     Without `kind`, a target holds labels if it is text, or at most 10 different whole numbers.
     """
     with system_errors("read", path):
-        if path.is_dir() or path.suffix.lower() not in SUFFIXES:
-            raise SpirulaError(f"{path} is not a table, such as a .csv, .xlsx or .parquet file.")
-        check_memory(path, 2 * path.stat().st_size, "use a part of it")
+        if isinstance(path, Path):
+            if path.is_dir() or path.suffix.lower() not in SUFFIXES:
+                raise SpirulaError(f"{path} is not a table, such as a .csv or .parquet file.")
+            check_memory(path, 2 * path.stat().st_size, "use a part of it")
         rows = _read(path, task, inputs, targets, kind, missing)
         if kind is None and rows.labels is None and _are_labels(rows.y):
             rows = _read(path, task, inputs, targets, "labels", missing)
@@ -80,7 +82,7 @@ def _are_labels(y: NDArray[np.float64]) -> bool:
 
 
 def _read(
-    path: Path, task: str, inputs: Sequence[str], targets: Sequence[str], kind: TargetKind | None,
+    path: Source, task: str, inputs: Sequence[str], targets: Sequence[str], kind: TargetKind | None,
     missing: float | None,
 ) -> TaskRows:  # fmt: skip
     with open_table(path) as table:

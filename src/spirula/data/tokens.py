@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -11,25 +12,51 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spirula.data.text_files import read_text, split_lines
+from spirula.data.in_memory import InMemory, Source, as_source, to_numbers
+from spirula.data.text_files import read_text, split_lines, whole_lines
 from spirula.errors import SpirulaError, require
 from spirula.files import system_errors
 
 Ids = NDArray[Any]
 _BLOCK = 1 << 22
+_LONGEST_NAME = 255
 
 
-def read_tokens(path: Path, tokenizer: str, vocabulary: int | None = None) -> Ids:
-    """`tokenizer` is a language model's. Every id is checked against `vocabulary`."""
-    if (path.suffix.lower() == ".npy") != (tokenizer == "ids"):
-        wanted = "token ids in an .npy file" if tokenizer == "ids" else "text"
+def text_source(data: object, name: str = "the data") -> Source:
+    """Return a file's path, or else text as bytes or token ids as an array.
+
+    A string is a path unless it has a line break or is too long to be a file's name, so that a
+    mistyped name is never taken for text. A list of strings is text, with one line for each.
+    """
+    if isinstance(data, str) and ("\n" in data or len(data) > _LONGEST_NAME):
+        data = data if os.path.exists(data) else [data]  # noqa: PTH110 (Path.exists would raise)
+    source = as_source(data, name)
+    if isinstance(source, Path) or isinstance(value := source.value, bytes):
+        return source
+    if isinstance(value, bytearray | memoryview):
+        return InMemory(source.name, bytes(value))
+    is_listed = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    is_listed |= hasattr(value, "to_list")
+    if is_listed and len(value) and all(isinstance(line, str) for line in value):
+        return InMemory(source.name, "\n".join(value).encode(errors="replace"))
+    return InMemory(source.name, _checked_ids(to_numbers(value, source), source))
+
+
+def holds_ids(source: Source) -> bool:
+    """Whether the result of `text_source` is token ids, and not text."""
+    if isinstance(source, Path):
+        return source.suffix.lower() == ".npy"
+    return not isinstance(source.value, bytes)
+
+
+def read_tokens(path: Source, tokenizer: str, vocabulary: int | None = None) -> Ids:
+    """Read the result of `text_source` as a model with this tokenizer and vocabulary needs it."""
+    if holds_ids(path) != (tokenizer == "ids"):
+        wanted = "token ids, in an array or an .npy file" if tokenizer == "ids" else "text"
         raise SpirulaError(f"This model reads {wanted}, and {path} is not that.")
-    with system_errors("read", path):
-        if not path.stat().st_size:
-            raise SpirulaError(f"{path} is empty.")
-        if tokenizer == "bytes":
-            return np.memmap(path, np.uint8, "r")
-        ids = _map_ids(path) if tokenizer == "ids" else _tokenize(path, _load(tokenizer))
+    ids = _read_file(path, tokenizer) if isinstance(path, Path) else _read_memory(path, tokenizer)
+    if tokenizer == "bytes":
+        return ids
     for start in range(0, len(ids), _BLOCK):
         block = ids[start : start + _BLOCK]
         if len(wrong := np.flatnonzero((block < 0) | (block >= (vocabulary or 2**24)))):
@@ -38,6 +65,25 @@ def read_tokens(path: Path, tokenizer: str, vocabulary: int | None = None) -> Id
                 f"to {(vocabulary or 2**24) - 1}."
             )
     return ids
+
+
+def _read_file(path: Path, tokenizer: str) -> Ids:
+    with system_errors("read", path):
+        if not path.stat().st_size:
+            raise SpirulaError(f"{path} is empty.")
+        if tokenizer == "bytes":
+            return np.memmap(path, np.uint8, "r")
+        return _map_ids(path) if tokenizer == "ids" else _tokenize(path, read_text(path), tokenizer)
+
+
+def _read_memory(source: InMemory, tokenizer: str) -> Ids:
+    value = source.value
+    if not len(value):
+        raise SpirulaError(f"There is no text in {source}.")
+    if tokenizer in ("bytes", "ids"):
+        return np.frombuffer(value, np.uint8) if tokenizer == "bytes" else np.asarray(value)
+    pieces = (value[first : first + _BLOCK] for first in range(0, len(value), _BLOCK))
+    return _tokenize(source, whole_lines(codecs.iterdecode(pieces, "utf-8", "replace")), tokenizer)
 
 
 def find_tokenizer(source: str) -> tuple[str, int]:
@@ -102,17 +148,25 @@ def _map_ids(path: Path) -> Ids:
         ids: Ids = np.lib.format.open_memmap(path, "r")
     except ValueError as error:
         raise SpirulaError(f"{path} is damaged, or is not an .npy file of numbers.") from error
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise SpirulaError(f"{path} must be one row of whole numbers, not {ids.dtype} {ids.shape}.")
+    return _checked_ids(ids, path)
+
+
+def _checked_ids(ids: Ids, source: Source) -> Ids:
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise SpirulaError(
+            f"The token ids in {source} must be one row of whole numbers, not {ids.dtype} of shape "
+            f"{ids.shape}."
+        )
     return ids
 
 
-def _tokenize(path: Path, tokenizer: Any) -> Ids:
-    """Line by line, into a temporary file."""
+def _tokenize(path: Source, texts: Iterable[str], tokenizer: str) -> Ids:
+    """Encode the text line by line into a temporary file, which has no name and is mapped."""
+    loaded = _load(tokenizer)
     with tempfile.TemporaryFile() as file:
-        for text in read_text(path):
+        for text in texts:
             lines = list(split_lines(text))
-            encoded = tokenizer.encode_batch(lines, add_special_tokens=False)
+            encoded = loaded.encode_batch(lines, add_special_tokens=False)
             np.fromiter(itertools.chain(*(line.ids for line in encoded)), np.int32).tofile(file)
         if not file.tell():
             raise SpirulaError(f"{path} is empty: it has no tokens.")

@@ -70,6 +70,12 @@ def save(model: nn.Module, folder: Location, *, overwrite: bool = False) -> None
             previous.unlink(missing_ok=True)
 
 
+def snapshot(model: nn.Module, external: nn.Module | None = None) -> nn.Module:
+    """The copy that `save` and then `load` would give, made without a folder."""
+    tensors = _tensors_of(model := stand_in(model))
+    return _assemble(_blueprint_of(model, tensors), tensors, external).eval()
+
+
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict()
     for key, value in state.items():
@@ -163,6 +169,8 @@ def open_as(
     kind: type[Model], model: nn.Module | Location, external: nn.Module | None = None
 ) -> Model:
     """Return a model of this class, given either the model or its folder."""
+    if not isinstance(model, nn.Module | str | os.PathLike):
+        raise SpirulaError(f"Expected a model or its folder, but got a {type(model).__name__}.")
     found = model if isinstance(model, nn.Module) else load(model, external=external)
     if not isinstance(found, kind):
         raise SpirulaError(f"This needs a {kind.__name__}, not a {type(found).__name__}.")

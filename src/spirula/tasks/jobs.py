@@ -116,6 +116,8 @@ class Job:
         eval: its function takes the model, the data and the flags, and returns figures.
         run: its function takes the model, the data, the output, `overwrite` and the flags, and
             returns the rows written. For a job with none, a sentence that says what to use instead.
+        predict: its function, as "module.name", takes the model, the data and any options, and
+            returns predictions in memory. `spirula.tasks.predict` calls it.
         inspect: its function takes the model, the data or None, and the flags, and returns a
             `tasks.pictures.Scene`.
         layer: the submodule that reads sequences, if that is not the model itself.
@@ -126,13 +128,14 @@ class Job:
     fit: Command[Training]
     eval: Command[Eval]
     run: Command[Run] | str = "In Python, spirula.Stream runs it."
+    predict: str | None = None
     inspect: Command[Inspect] | None = None
     layer: str = ""
 
-    def load(self, command: Command[Any]) -> Any:
+    def load(self, command: Command[Any] | str) -> Any:
         """Import a command's function, and with it torch."""
         folder = next(folder for folder, job in find_jobs().items() if job is self)
-        module, name = command.function.rsplit(".", 1)
+        module, name = (command if isinstance(command, str) else command.function).rsplit(".", 1)
         return getattr(import_module(f"{tasks.__name__}.{folder}.{module}"), name)
 
 

@@ -1,15 +1,17 @@
 """The options that every `fit` takes. This file does not import torch, so `--help` is quick."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 from spirula.errors import (
     SpirulaError,
     check_between,
     check_choice,
     check_count,
+    check_names,
     check_number,
     check_probability,
 )
@@ -19,11 +21,18 @@ Optimizer = Literal["soap", "adamw"]
 Constraint = Literal["stable", "montel", "none"]
 Settings = dict[str, Any]
 
+if TYPE_CHECKING:  # a path on the command line, and in Python also data in memory
+    Data = Any
+else:
+    Data = Path
+
 
 @dataclass(kw_only=True)
 class Training:
-    out: Path
-    """The folder to write the model to."""
+    everyday: ClassVar[tuple[str, ...]] = ()  # the job's own options that `--help` lists first
+
+    out: Path | None = None
+    """The folder to save the model in. In Python, nothing is written without it."""
     steps: int | None = None
     """Train for this many steps."""
     minutes: float | None = None
@@ -40,7 +49,19 @@ class Training:
     """Show no progress."""
 
     def __post_init__(self) -> None:
-        self.out = Path(self.out)
+        if not isinstance(self.out, str | os.PathLike | None):
+            raise SpirulaError(f"out must be the path of a folder, not {self.out!r}.")
+        self.out = None if self.out is None else Path(self.out)
+
+    @classmethod
+    def of(cls, data: Any, **options: Any) -> Self:
+        """The options of a call such as `fit_text(data, steps=9)` or `fit_text(FitText(data))`."""
+        check_names(cls.__name__, options, [field.name for field in fields(cls)])
+        if not isinstance(data, Training):
+            return cls(data, **options)  # type: ignore[call-arg]
+        if not isinstance(data, cls):
+            raise SpirulaError(f"This fit takes {cls.__name__}, not {type(data).__name__}.")
+        return replace(data, **options)
 
     def filled_from(self, presets: Mapping[Any, Settings], name: str | None) -> Self:
         """A copy in which the preset of this name fills in the options that are None."""
@@ -53,6 +74,9 @@ class Training:
 
     def check(self) -> None:
         check_count("seed", self.seed, 0, most=10**18)
+        if self.out is None and (self.resume or self.track):
+            option = "resume" if self.resume else "track"
+            raise SpirulaError(f"{option} needs a folder to work in. Name one with out.")
         if self.steps is not None and self.minutes is not None:
             raise SpirulaError("Give steps or minutes, not both.")
         if self.steps is not None:

@@ -1,11 +1,12 @@
 """Where a run's figures go: the terminal, a JSON Lines file, and Accelerate's trackers."""
 
+import io
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-import rich.console
-import rich.progress
+from tqdm import tqdm
 
 from spirula.errors import SpirulaError, check_choice
 from spirula.files import atomic_path
@@ -32,37 +33,56 @@ def _start_trackers(options: Training, recipe: dict[str, Any]) -> list[Any]:
     return list(accelerator.trackers)
 
 
+def progress_bar(options: Training, steps: Iterable[Any] | None = None, title: str = "") -> Any:
+    """A tqdm bar for a terminal or a notebook, over `steps` or else from 0 to 1.
+
+    It is hidden if the fit is quiet, or if standard error is a file or a pipe.
+    """
+    return tqdm(
+        steps,
+        desc=title,
+        total=1 if steps is None else None,
+        bar_format="{desc}{percentage:3.0f}% |{bar:24}| {elapsed}<{remaining}{postfix}",
+        mininterval=0.5,
+        miniters=0,
+        smoothing=0,
+        leave=False,
+        disable=not _is_shown(options) or _is_logged(),
+    )
+
+
+def _is_shown(options: Training) -> bool:
+    return not options.quiet and processes.index() == 0
+
+
+def _is_logged() -> bool:
+    """A notebook's standard error is not a terminal either, but it can redraw a line."""
+    return isinstance(sys.stderr, io.TextIOWrapper) and not sys.stderr.isatty()
+
+
 class Report:
+    """Shows a run's progress, and records the metrics of each validation."""
+
     def __init__(self, options: Training, recipe: dict[str, Any]) -> None:
-        self._folder, is_first = options.out, processes.index() == 0
+        self._options = options
         self._trackers = _start_trackers(options, recipe) if options.track else []
-        self._bar = rich.progress.Progress(
-            rich.progress.BarColumn(24),
-            rich.progress.TaskProgressColumn(),
-            rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
-            rich.progress.TextColumn("{task.description}"),
-            console=rich.console.Console(stderr=True, highlight=False),
-            refresh_per_second=2,
-            transient=True,
-            disable=options.quiet or not is_first,
-        )
-        self._line = self._bar.add_task("", total=1)
 
     def __enter__(self) -> Self:
-        self._bar.start()
+        self._bar = progress_bar(self._options, title="Training ")
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bar.stop()
+        self._bar.close()
         for tracker in self._trackers:
             tracker.finish()
 
     def advance(self, done: float) -> None:
-        self._bar.update(self._line, completed=done)
+        self._bar.update(min(1, done) - self._bar.n)
 
     def record(self, history: list[dict[str, float]], done: float) -> None:
-        with atomic_path(self._folder / METRICS, overwrite=True) as path:
-            path.write_text("".join(json.dumps(row) + "\n" for row in history))
+        if self._options.out:
+            with atomic_path(self._options.out / METRICS, overwrite=True) as path:
+                path.write_text("".join(json.dumps(row) + "\n" for row in history))
         figures = dict(history[-1])
         step, _ = figures.pop("step"), figures.pop("seconds")
         for tracker in self._trackers:
@@ -72,6 +92,6 @@ class Report:
             for name, value in figures.items()
         )
         summary = ", ".join([f"step {step}", *shown])
-        self._bar.update(self._line, description=summary)
-        if not self._bar.console.is_terminal and not self._bar.disable:
-            self._bar.console.print(f"{min(1, done):4.0%} {summary}", soft_wrap=True)
+        self._bar.set_postfix_str(summary, refresh=False)
+        if _is_shown(self._options) and _is_logged():
+            print(f"{min(1, done):4.0%} {summary}", file=sys.stderr, flush=True)

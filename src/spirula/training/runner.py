@@ -4,11 +4,11 @@ import dataclasses
 import itertools
 import json
 import math
+import os
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
 from spirula.files import claim_folder, remove_unfinished
-from spirula.models.folder import save
+from spirula.models.folder import load, save, snapshot
 from spirula.training import processes
 from spirula.training.checkpoint import (
     CHECKPOINT,
@@ -30,8 +30,8 @@ from spirula.training.devices import choose_device
 from spirula.training.options import Training
 from spirula.training.report import Report, check_trackers
 
-Saver = Callable[[nn.Module, Path], None]
-_replace_model = partial(save, overwrite=True)
+# Torch has one random generator and one pool of threads, so fits in several threads take turns.
+_TURN = threading.RLock()
 
 
 class Step(NamedTuple):
@@ -81,60 +81,66 @@ def fitting(options: Training) -> Iterator[None]:
     options.check()
     check_trackers(options.track)
     processes.join(choose_device(options.device))
-    remedy = "pass --resume" if (options.out / CHECKPOINT).exists() else "remove it"
     with ExitStack() as stack:
         refusal = None
-        if processes.index() == 0:
+        if options.out and processes.index() == 0:
+            remedy = "pass --resume" if (options.out / CHECKPOINT).exists() else "remove it"
             try:
                 stack.enter_context(claim_folder(options.out, None if options.resume else remedy))
             except SpirulaError as error:
                 refusal = error
         if refusal := processes.agree(refusal):
             raise refusal
-        yield
+        with _TURN, torch.inference_mode(False), torch.enable_grad():
+            yield
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch for a block, and give the caller its random state back."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with _TURN, torch.random.fork_rng(devices=gpus):
+        (torch.manual_seed if gpus else torch.default_generator.manual_seed)(seed)
         yield
 
 
-def train(task: Task, options: Training, keep: Saver = _replace_model) -> None:
-    """Leave the best model in `options.out`, beside its figures and a checkpoint.
+def train(task: Task, options: Training) -> nn.Module:
+    """Train `task.model`, and return a copy with the best weights, on the CPU in evaluation mode.
 
-    Call it within `fitting`.
+    With `options.out`, that copy is saved there, beside the metrics and a checkpoint. Without it,
+    nothing is written. Call it within `fitting`.
     """
-    run = _Run(task, options, keep)
+    run = _Run(task, options)
     try:
         with Report(options, run.progress.recipe) as report, seeded(options.seed):
             run.finish(report)
     except Exception:
-        if not run.progress.history:  # nothing was learned, so leave the folder free for a new try
+        if options.out and not run.progress.history:  # leave the folder free for a new try
             (options.out / CHECKPOINT).unlink(missing_ok=True)
         raise
     processes.agree(None)  # the others wait for the first process to finish saving
+    return load(options.out, external=run.external) if options.out else run.best
 
 
 class _Run:
     """A task on its device, at the start or where its checkpoint left it."""
 
-    def __init__(self, task: Task, options: Training, keep: Saver) -> None:
-        self.task, self.options, self.keep = task, options, keep
+    def __init__(self, task: Task, options: Training) -> None:
+        self.task, self.options = task, options
         self.device = choose_device(options.device)
         self.model = task.model.to(self.device).train()
+        self.best = self.model  # without a folder, a copy of it replaces this at each improvement
+        self.external = getattr(self.model, "embedding", self.model)  # code that is not saved
         self.weights, self.optimizer = list(self.model.parameters()), task.optimizer()
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
         self.progress = Progress(_recipe(task, options))
-        if options.resume and has_checkpoint(options.out):
+        if options.out and options.resume and has_checkpoint(options.out):
             defaults = {field.name: field.default for field in dataclasses.fields(options)}
             self.progress = read_checkpoint(
                 options.out, self.model, self.optimizer, self.progress.recipe, _as_json(defaults)
             )
         self.shared = processes.sharing_gradients(self.model)
-        if processes.index() == 0:
+        if options.out and processes.index() == 0:
             remove_unfinished(options.out)
             write_checkpoint(options.out, self.model, self.optimizer, self.progress)
 
@@ -194,18 +200,23 @@ class _Run:
         row = {"step": progress.step, "seconds": round(progress.seconds, 2), "loss": loss}
         first = {metric.name: figures[metric.name]} if figures else {}  # `inspect` plots it
         progress.history.append({**row, **first, **figures})
+        out = self.options.out
+        if is_best and not out:
+            self.best = snapshot(self.model, self.external)
         if processes.index() == 0:
-            if is_best:
-                self.keep(self.model, self.options.out)
+            if is_best and out:
+                save(self.model, out, overwrite=True)
             report.record(progress.history, self.fraction())
-            write_checkpoint(self.options.out, self.model, self.optimizer, progress)
+            if out:
+                write_checkpoint(out, self.model, self.optimizer, progress)
 
     def check_finite(self, value: float) -> None:
         if not math.isfinite(value):
-            kept = f" The best weights so far are in {self.options.out}."
+            is_kept = self.options.out and self.progress.history
+            kept = f" The best weights so far are in {self.options.out}." if is_kept else ""
             raise SpirulaError(
                 f"The loss became {value} at step {self.progress.step}."
-                f"{kept if self.progress.history else ''} Start again with a lower learning rate."
+                f"{kept} Start again with a lower learning rate."
             )
 
 
@@ -222,9 +233,22 @@ def _randomness(seed: int, first: int) -> Iterator[tuple[np.random.Generator, in
 
 def _recipe(task: Task, options: Training) -> dict[str, Any]:
     free = ("data", "out", "device", "resume", "quiet", "track")
-    settings = {name: value for name, value in vars(options).items() if name not in free}
+    settings = {
+        name: value if _is_setting(value) else "data in memory"
+        for name, value in vars(options).items()
+        if name not in free
+    }
     choices = getattr(task, "choices", {})  # what a task made of the data, to be read on resuming
     return _as_json({**settings, "data's checksum": task.fingerprint, **choices})
+
+
+def _is_setting(value: object) -> bool:
+    """Whether an option holds a plain setting, and not data such as the targets."""
+    items = value if isinstance(value, list | tuple) else [value]
+    plain = int, float, np.generic, os.PathLike, type(None)
+    return len(items) < 4096 and all(
+        len(item) < 4096 if isinstance(item, str) else isinstance(item, plain) for item in items
+    )
 
 
 def _as_json(settings: dict[str, Any]) -> dict[str, Any]:

@@ -63,6 +63,14 @@ def open_record(
             names = [[str(channel) for channel in range(audio.channels)]]
             chunks = map(Chunk, read_audio(source, audio, chosen, gaps))
             yield Record(source, names, chunks, sample_rate=audio.samplerate)
+    elif not isinstance(source, Path) and source.sample_rate:
+        from spirula.data.records.arrays import open_arrays
+
+        with open_arrays(
+            source, ["samples"], chosen, gaps=gaps, time=NO_TIME, stacked="channels", max_bytes=0
+        ) as record:
+            names = [[str(channel) for channel in range(len(record.channels[0]))]]
+            yield Record(source, names, record.chunks, sample_rate=source.sample_rate)
     elif not columns:
         raise SpirulaError(f"Name the columns to read from {source}.")
     elif not isinstance(source, Path) or source.suffix.lower() in ARRAYS:
@@ -119,8 +127,10 @@ def check_size(source: object, size: int) -> None:
         )
 
 
-def sample_rate(path: Path) -> int | None:
-    """Return an audio file's samples per second, or None for any other file."""
+def sample_rate(path: Source) -> int | None:
+    """Return the sample rate of audio, or None for any other record."""
+    if not isinstance(path, Path):
+        return path.sample_rate
     if not is_audio(path):
         return None
     _check_file(path)

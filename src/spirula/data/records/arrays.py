@@ -23,7 +23,7 @@ from spirula.data.records.record import (
     Time,
     stated_step,
 )
-from spirula.data.records.sources import InMemory, is_dates, is_time
+from spirula.data.records.sources import NamedArrays, is_dates, is_time
 from spirula.data.selection import Block, Rows, check_finite, find_column, loose
 from spirula.data.tables import names
 from spirula.errors import SpirulaError
@@ -43,7 +43,7 @@ class _Series(NamedTuple):
 
 @contextmanager
 def open_arrays(
-    source: Path | InMemory,
+    source: Path | NamedArrays,
     columns: Sequence[str],
     rows: Rows,
     *,
@@ -55,7 +55,7 @@ def open_arrays(
     """Open the named arrays, to read them side by side. See `open_record` for the arguments."""
     with ExitStack() as stack:
         arrays: Mapping[str, Any]
-        if isinstance(source, InMemory):
+        if isinstance(source, NamedArrays):
             arrays = source.arrays
         elif source.suffix.lower() == ".mat":
             arrays = _load_matlab(source, [*columns, time] if time and time != NO_TIME else columns)

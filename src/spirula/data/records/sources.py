@@ -1,9 +1,7 @@
 """Where a system's runs are: files, folders of them, or arrays and data frames in memory."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spirula.data import tables
+from spirula.data.in_memory import Audio, columns_of, is_frame, is_path, to_array, to_samples
 from spirula.data.records.clock import likeliest_steps
 from spirula.data.records.table import CLOCKS
 from spirula.data.report import listed
@@ -28,26 +27,27 @@ _SIDE = re.compile(r"(?<![a-z])(dry|wet|di|in|out|input|output|target)(?![a-z])"
 
 
 @dataclass(frozen=True)
-class InMemory:
+class NamedArrays:
     """Named arrays. It prints as messages call it."""
 
     label: str
     arrays: Mapping[str, Any]
+    sample_rate: int | None = None  # of audio, whose one array is "samples"
 
     def __str__(self) -> str:
         return self.label
 
 
-Source = Path | InMemory
+Source = Path | NamedArrays
 
 
 class Part(NamedTuple):
-    """One record of a system, and the names of its columns. Audio has none, but a second file."""
+    """One record of a system, and the names of its columns. Audio has none, but a second source."""
 
     source: Source
     inputs: Sequence[str] = ()
     targets: Sequence[str] = ()
-    target_file: Path | None = None
+    target_file: Source | None = None
 
 
 def find_parts(
@@ -67,7 +67,13 @@ def find_parts(
         usual: The columns of the inputs and targets, where none are named.
         needs_targets: Whether targets are to be read at all.
     """
+    if any(isinstance(item, Audio) for item in as_list(data)):
+        if as_list(inputs):
+            raise SpirulaError("Audio has no columns, so it takes no input option.")
+        return _audio_parts(data, targets if needs_targets else None, needs_targets)
     items, targets = as_list(data), as_list(targets) if needs_targets else []
+    if any(isinstance(item, Audio) for item in targets):
+        raise SpirulaError("The target is Audio, so the input must be Audio too.")
     if not items:
         raise SpirulaError("Name the data: a file, or several.")
     named = as_list(inputs)
@@ -76,7 +82,9 @@ def find_parts(
     sources: list[Source] = []
     for place, item in enumerate(items):
         label = f"run {place} of the data" if len(items) > 1 else "the data"
-        sources += _files(Path(item)) if _is_path(item) else [InMemory(label, _columns(item, "u"))]
+        sources += (
+            _files(Path(item)) if is_path(item) else [NamedArrays(label, _columns(item, "u"))]
+        )
     if audio := [source for source in sources if isinstance(source, Path) and is_audio(source)]:
         if other := [source for source in sources if source not in set(audio)]:
             raise SpirulaError(f"{audio[0]} is audio and {other[0]} is not. Use one kind of data.")
@@ -87,9 +95,9 @@ def find_parts(
                 + f"{'give' if needs_targets else 'Give'} no --input."
             )
         return _pair(items, targets) if needs_targets else [Part(file) for file in audio]
-    if not all(map(_is_path, targets)):
+    if not all(map(is_path, targets)):
         return _with_target_arrays(sources, named, targets)
-    is_bare = all(isinstance(x, InMemory) and list(x.arrays) == ["u"] for x in sources)
+    is_bare = all(isinstance(x, NamedArrays) and list(x.arrays) == ["u"] for x in sources)
     columns = named or (["u"] if is_bare else usual[0]), list(map(str, targets)) or usual[1]
     if not columns[0] or (needs_targets and not columns[1]):
         flags = "--input and --target" if needs_targets else "--input"
@@ -111,19 +119,15 @@ def is_time(name: str, value: object) -> bool:
     return names.is_time(name) or name == "tout" or is_dates(value)
 
 
-def _is_path(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike)
-
-
 def _is_audio_or_folder(item: Any) -> bool:
-    return _is_path(item) and (is_audio(Path(item)) or Path(item).is_dir())
+    return is_path(item) and (is_audio(Path(item)) or Path(item).is_dir())
 
 
 def as_list(given: Any) -> list[Any]:
     """The items of a list or a tuple, unless those are the numbers of one series."""
     if given is None:
         return []
-    is_names = getattr(given, "ndim", 0) == 1 and all(map(_is_path, given))  # a frame's columns
+    is_names = getattr(given, "ndim", 0) == 1 and all(map(is_path, given))  # a frame's columns
     if is_names or isinstance(given, Iterator | Set):
         given = list(given)
     if not isinstance(given, list | tuple):
@@ -188,6 +192,35 @@ def _partner(file: Path, others: Sequence[Path], folder: Path) -> Path:
     raise SpirulaError(f"{folder} has no target for {file}. Files are paired by name.")
 
 
+def _audio_parts(data: object, target: object, needs_targets: bool) -> list[Part]:
+    """Pair the recordings in memory. A plain array as a target has its input's rate."""
+    inputs = _recordings(data, "input", None)
+    if not needs_targets:
+        return list(map(Part, inputs))
+    rates = {source.sample_rate for source in inputs}
+    targets = _recordings(target, "target", rates.pop() if len(rates) == 1 else None)
+    if len(inputs) != len(targets):
+        raise SpirulaError(
+            f"Each recording needs one target, but there are {len(inputs)} and {len(targets)}."
+        )
+    return [Part(x, target_file=y) for x, y in zip(inputs, targets, strict=True)]
+
+
+def _recordings(given: object, role: str, usual_rate: int | None) -> list[NamedArrays]:
+    pairs: list[tuple[Any, int | None]] = []
+    for item in as_list(given):
+        samples, rate = (item.samples, item.rate) if isinstance(item, Audio) else (item, usual_rate)
+        for one in as_list(samples):
+            pairs += [(x, rate) for x in (one if getattr(one, "ndim", 0) == 3 else [one])]
+    sources = []
+    for place, (samples, rate) in enumerate(pairs):
+        label = f"recording {place} of the {role}" if len(pairs) > 1 else f"the {role}"
+        if rate is None:
+            raise SpirulaError(f"The sample rate of {label} is unknown. Pass it as Audio.")
+        sources.append(NamedArrays(label, {"samples": to_samples(samples, label)}, rate))
+    return sources
+
+
 def _with_target_arrays(
     sources: Sequence[Source], inputs: Sequence[str], targets: Sequence[Any]
 ) -> list[Part]:
@@ -195,28 +228,25 @@ def _with_target_arrays(
         raise SpirulaError(f"The data has {len(sources)} runs, but the target has {len(targets)}.")
     parts = []
     for source, target in zip(sources, targets, strict=True):
-        if not isinstance(source, InMemory) or _is_path(target):
+        if not isinstance(source, NamedArrays) or is_path(target):
             raise SpirulaError("The data and the target must both be arrays, or neither.")
         x, y = source.arrays, _columns(target, "y")
         chosen = [[name for name in side if not is_time(name, side[name])] for side in (x, y)]
         if set(chosen[1]) & set(inputs or chosen[0]):
             raise SpirulaError(f"A column of {source} is both an input and a target: {chosen[1]}.")
-        parts.append(Part(InMemory(source.label, {**x, **y}), inputs or chosen[0], chosen[1]))
+        parts.append(Part(NamedArrays(source.label, {**x, **y}), inputs or chosen[0], chosen[1]))
     return parts
 
 
 def _columns(data: Any, name: str) -> dict[str, Any]:
     """The arrays in a data frame, a dict or a structured array. A plain array gets `name`."""
-    if isinstance(data, np.ndarray) and data.dtype.names:
-        return {field: data[field] for field in data.dtype.names}
-    if isinstance(data, Mapping) or hasattr(data, "columns"):
-        labels = data if isinstance(data, Mapping) else data.columns
-        columns = {str(label): _array(data[label]) for label in labels}
+    if is_frame(data):
+        columns = columns_of(data)
     else:
         label = getattr(data, "name", None)
-        columns = {label if label and isinstance(label, str) else name: _array(data)}
+        columns = {label if label and isinstance(label, str) else name: to_array(data)}
     if hasattr(index := getattr(data, "index", None), "dtype"):  # pandas may keep the time there
-        label, times = str(getattr(index, "name", None) or "index"), _array(index)
+        label, times = str(getattr(index, "name", None) or "index"), to_array(index)
         is_kept = is_time(label, times) or _is_written_time(times)
         columns = {label: times, **columns} if is_kept else columns
     written = [label for label, values in columns.items() if _is_written_time(values)][:2]
@@ -238,17 +268,3 @@ def _parse_times(labels: Sequence[str], columns: Mapping[str, Any]) -> Any:
     texts = [list(map(str, columns[label])) for label in labels]
     steps = likeliest_steps(*to_seconds(texts, loose(labels[-1]) in CLOCKS))[0]
     return (1e6 * np.append(0, steps.cumsum())).round().astype("timedelta64[us]")
-
-
-def _array(values: Any) -> Any:
-    """As NumPy holds it, with NaN for a missing number. What is no array stays, to be refused."""
-    if isinstance(values, np.ma.MaskedArray):
-        return np.ma.filled(values.astype(np.float64), np.nan)
-    if hasattr(values, "detach"):
-        values = values.detach().cpu().double()
-    elif getattr(getattr(values, "dtype", None), "tz", None):
-        values = values.values  # in UTC
-    with suppress(TypeError, ValueError):
-        values = np.asarray(values)
-        values = values.astype(np.float64) if values.dtype == object else values
-    return values

@@ -8,10 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
+from spirula.data.in_memory import InMemory, Source, as_source
 from spirula.data.memory import check_memory
 from spirula.data.npz import Npz, open_npz
 from spirula.data.report import counted, report
-from spirula.data.sequences.example import Alike, Example, clean_label, without_padding
+from spirula.data.sequences.example import (
+    Alike,
+    Example,
+    clean_label,
+    is_channels_first,
+    without_padding,
+)
+from spirula.data.sequences.in_memory import read_in_memory
 from spirula.data.sequences.rows import read_rows
 from spirula.data.sequences.ts import read_ts
 from spirula.data.tables import SUFFIXES as TABLES
@@ -25,31 +33,35 @@ _SPLIT_IT = "train on a part of it"
 
 
 def read_examples(
-    path: Path,
+    data: object,
     *,
     labelled: bool = True,
     held: bool = False,
     channels_first: bool | None = None,
     channels: int | None = None,
 ) -> Iterator[Example]:
-    """Yield the sequences in a file or a folder, and then report what was read.
+    """Yield the sequences in a file, a folder or memory, and then report what was read.
 
     Args:
-        path: A `.ts` or `.npz` file, a table, or audio in a folder or zip.
+        data: A `.ts` or `.npz` file, a table, or audio in a folder or zip. In memory, it is `x` or
+            `(x, labels)`, where `x` is an array, a list of sequences, a data frame or `Audio`.
         labelled: Whether each must have a label.
         held: Whether the caller keeps them all, so that too many are refused before reading.
         channels_first: Whether a 3-D array is (examples, channels, time). If this is not given,
             one with more channels than steps is refused, unless `channels` settles it.
         channels: How many channels the caller expects.
     """
+    path = as_source(data)
     groups = _read_groups(path, labelled, held, channels_first, channels)
     return itertools.chain.from_iterable(_checked(path, groups, labelled))
 
 
 def _read_groups(
-    path: Path, labelled: bool, held: bool, channels_first: bool | None, channels: int | None
+    path: Source, labelled: bool, held: bool, channels_first: bool | None, channels: int | None
 ) -> Generator[Alike, None, str]:
-    """Return a note on how they were read."""
+    """Yield the sequences, and return a note on how they were read."""
+    if isinstance(path, InMemory):
+        return (yield from read_in_memory(path, labelled, channels_first, channels))
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix == ".ts" or suffix in TABLES:
         if held and path.is_file():
@@ -67,7 +79,7 @@ def _read_groups(
     return ""
 
 
-def _checked(path: Path, groups: Generator[Alike, None, str], labelled: bool) -> Iterator[Alike]:
+def _checked(path: Source, groups: Generator[Alike, None, str], labelled: bool) -> Iterator[Alike]:
     count, shapes, note = 0, set(), ""
 
     def noting() -> Iterator[Alike]:
@@ -76,9 +88,8 @@ def _checked(path: Path, groups: Generator[Alike, None, str], labelled: bool) ->
 
     for group in noting():
         if labelled and group[0].label is None:
-            raise SpirulaError(
-                f"{group[0].where} has no label. In a header, name its column 'label'."
-            )
+            advice = " In a header, name its column 'label'." * isinstance(path, Path)
+            raise SpirulaError(f"{group[0].where} has no label.{advice}")
         count += len(group)
         shapes.add(group[0].parts[0].shape)
         yield group
@@ -111,7 +122,7 @@ def _read_npz(
                 f"channels), not {dtype} of shape {shape}."
             )
         if channels_first is None and len(shape) == 3:
-            channels_first = _is_channels_first(path, shape, channels)
+            channels_first = is_channels_first(f"'x' in {path}", shape, channels)
         if held:
             check_memory(f"'x' in {path}", math.prod(shape) * dtype.itemsize, _SPLIT_IT)
         labels = _column(arrays, "y", shape[0], "biufSU") if labelled else None
@@ -125,18 +136,6 @@ def _read_npz(
             is_missing = labels is None or labels[index] != labels[index]
             label = None if labels is None or is_missing else clean_label(labels[index]) or None
             yield Example(index, where, (values,), label)
-
-
-def _is_channels_first(path: Path, shape: tuple[int, ...], channels: int | None) -> bool:
-    if shape[1] != shape[2] and channels in shape[1:]:
-        return shape[1] == channels
-    if shape[1] < shape[2]:
-        raise SpirulaError(
-            f"'x' in {path} has shape {shape}, which would be more channels than steps. Pass "
-            "--channels-first if it is (examples, channels, time), as in aeon and sktime, or "
-            "--channels-last if it is (examples, time, channels)."
-        )
-    return False
 
 
 def _column(arrays: Npz, name: str, count: int, kinds: str) -> np.ndarray:

@@ -1,7 +1,10 @@
 """One sequence to classify, as every reader gives it."""
 
+import gc
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +28,33 @@ class Example(NamedTuple):
 
 
 Alike = list[Example]  # some of one shape, which all have a label or all lack one
+
+
+def make_examples(fields: Iterable[tuple[object, ...]]) -> list[Example]:
+    """`Example._make` runs Python for each, and so many new objects would set off the collector.
+
+    They form no cycles, and one search through torch's objects takes longer than a large table.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return list(map(tuple.__new__, itertools.repeat(Example), fields))
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def is_channels_first(where: object, shape: tuple[int, ...], channels: int | None) -> bool:
+    """Whether a 3-D array is (examples, channels, time). An unclear shape is refused."""
+    if shape[1] != shape[2] and channels in shape[1:]:
+        return shape[1] == channels
+    if shape[1] < shape[2]:
+        raise SpirulaError(
+            f"The shape of {where} is {shape}, which would be more channels than steps. Pass "
+            "--channels-first (channels_first=True) if it is (examples, channels, time), as in "
+            "aeon and sktime, or --channels-last if it is (examples, time, channels)."
+        )
+    return False
 
 
 def without_padding(values: NDArray[Any], where: str) -> NDArray[Any]:

@@ -1,16 +1,20 @@
 """Tables with one sequence in each row, as in the UCR archive."""
 
-import gc
 import itertools
 import re
 from collections import Counter
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from pathlib import Path
 
 import numpy as np
 
 from spirula.data.report import listed
-from spirula.data.sequences.example import Alike, Example, clean_label, without_padding
+from spirula.data.sequences.example import (
+    Alike,
+    clean_label,
+    make_examples,
+    without_padding,
+)
 from spirula.data.tables import Columns, Stretch, Table, names, open_table
 from spirula.data.tables.cells import Kind, kind_of
 from spirula.errors import SpirulaError
@@ -43,7 +47,7 @@ def _examples(table: Table, stretch: Stretch, count: int) -> Generator[Alike, No
         itertools.repeat(None),
         stretch.lines.tolist(),
     )
-    examples = _make_examples(fields)
+    examples = make_examples(fields)
     is_alike = len(set(map(bool, labels.values()))) == 1
     if is_alike and not stretch.faults and np.isfinite(values).all():
         yield examples
@@ -58,20 +62,6 @@ def _examples(table: Table, stretch: Stretch, count: int) -> Generator[Alike, No
     return count
 
 
-def _make_examples(fields: Iterable[tuple[object, ...]]) -> list[Example]:
-    """`Example._make` runs Python for each, and so many new objects would set off the collector.
-
-    They form no cycles, and one search through torch's objects takes longer than a large table.
-    """
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return list(map(tuple.__new__, itertools.repeat(Example), fields))
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
 def _find_roles(path: Path, columns: Columns) -> tuple[int | None, list[int]]:
     """The label's column, and the samples'. Without a header, the label comes first."""
     kinds = columns.kinds
@@ -81,7 +71,7 @@ def _find_roles(path: Path, columns: Columns) -> tuple[int | None, list[int]]:
         label: int | None = first
         others = set[int]()
     else:
-        others = _describing(columns.names, first)
+        others = describing_columns(columns.names, first)
         label = _find_label(path, columns, first, others)
         if label is not None and label - first < len(kinds) - 1 - label:
             others |= set(range(label))  # the samples follow the label
@@ -109,7 +99,7 @@ def _find_label(path: Path, columns: Columns, first: int, others: set[int]) -> i
     return found[0] if found else first if is_before_numbers else None
 
 
-def _describing(header: list[str], first: int) -> set[int]:
+def describing_columns(header: list[str], first: int) -> set[int]:
     """The columns whose names say that they hold no samples."""
     shapes = [re.sub(r"[-+]?\d+(?:[.,]\d+)?", "0", name) for name in header]
     counts = Counter(shapes)

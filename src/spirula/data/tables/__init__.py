@@ -8,8 +8,9 @@ gives the same `Stretch`es of rows.
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 
+from spirula.data.in_memory import InMemory, Source
+from spirula.data.tables.in_memory import FrameTable
 from spirula.data.tables.table import Columns, Stretch, Table, first_refusal
 from spirula.data.tables.text import TextTable
 from spirula.data.text_files import read_text
@@ -21,9 +22,11 @@ SUFFIXES = (*_TEXT, ".xlsx", ".parquet")
 
 
 @contextmanager
-def open_table(path: Path, *, labelled: bool = False) -> Iterator[Table]:
+def open_table(path: Source, *, labelled: bool = False) -> Iterator[Table]:
     """Open any table. If `labelled`, each row is a sequence, and may start with text."""
-    if path.suffix.lower() == ".parquet":
+    if isinstance(path, InMemory):
+        yield FrameTable(path)
+    elif path.suffix.lower() == ".parquet":
         from spirula.data.tables.parquet import ParquetTable
 
         yield ParquetTable(path)

@@ -27,7 +27,7 @@ class Columns:
             return self.headings[0]
         return [f"column_{place + 1}" for place in range(len(self.kinds))]
 
-    def find(self, path: Path, name: str) -> int:
+    def find(self, path: object, name: str) -> int:
         """Return the position of the column with this name."""
         rows = self.headings or [self.names]
         row = next((row for row in rows if loose(name) in map(loose, row)), None)

@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
-import os
-import tempfile
 import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spirula.data.in_memory import as_source
 from spirula.data.sequences import Example, hold, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.data.tables.cells import to_number
@@ -39,9 +39,9 @@ _TRIAL_STEPS, _STEPS_A_MINUTE, _CLEARLY_LOWER = 400, 4000, 0.7
 _BATCHES_SORTED = 4  # lengths are sorted within this many batches, to save on padding
 
 
-def fit_classifier(options: FitClassify) -> Classifier:
-    """Train a model, and return the best weights, which are also saved in `options.out`."""
-    options = options.with_preset()
+def fit_classifier(data: Any, labels: Any = None, **settings: Any) -> Classifier:
+    """Train a model, and return the best weights, which are also saved in any `options.out`."""
+    options = FitClassify.of(data if labels is None else (data, labels), **settings).with_preset()
     with fitting(options):
         training, held_out = _read(options)
         with seeded(options.seed):
@@ -50,8 +50,7 @@ def fit_classifier(options: FitClassify) -> Classifier:
         if is_open and is_small_set(training) and _needs_places(task, options):
             with seeded(options.seed):
                 task = ClassifyTask(training, held_out, dataclasses.replace(options, **_BY_PLACE))
-        train(task, options)
-        return open_as(Classifier, options.out)
+        return open_as(Classifier, train(task, options))
 
 
 def _needs_places(task: "ClassifyTask", options: FitClassify) -> bool:
@@ -65,8 +64,8 @@ def _needs_places(task: "ClassifyTask", options: FitClassify) -> bool:
     if not held_out or steps < 20:
         return False
     for recipe in ({}, _BY_PLACE):
-        with tempfile.TemporaryDirectory() as folder, seeded(options.seed):
-            quiet: dict[str, Any] = {"out": folder, "quiet": True, "track": (), "resume": False}
+        with seeded(options.seed):
+            quiet: dict[str, Any] = {"out": None, "quiet": True, "track": (), "resume": False}
             brief = dataclasses.replace(
                 options, steps=steps, minutes=None, epochs=None, **quiet, **recipe
             )
@@ -170,10 +169,10 @@ class ClassifyTask:
 
 
 def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
-    data, share = Path(options.data), options.validation
+    data, share = as_source(options.data), options.validation
     axes = axis_order(options.channels_first, options.channels_last)
     if options.preset:
-        training = hold(read_benchmark(options.preset, data, "train"))
+        training = hold(read_benchmark(options.preset, Path(str(data)), "train"))
     else:
         training = hold(read_examples(data, held=True, channels_first=axes))
     counts = Counter(str(example.label) for example in training)
@@ -197,10 +196,11 @@ def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
             f"{data} has {len(counts)} labels for {len(training)} examples, so they are not "
             "classes. In a table, the label is the first column, or the one named 'label'."
         )
-    if isinstance(share, str | os.PathLike):
-        return training, hold(read_examples(Path(share), held=True, channels_first=axes))
+    if not isinstance(share, Real | None):
+        other = as_source(share, "the validation data")
+        return training, hold(read_examples(other, held=True, channels_first=axes))
     if share is None and options.preset:
-        return training, hold(read_benchmark(options.preset, data, "validation"))
+        return training, hold(read_benchmark(options.preset, Path(str(data)), "validation"))
     if share is None:
         share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= MANY)
     return _split(training, share, options.seed)

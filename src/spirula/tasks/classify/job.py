@@ -43,4 +43,5 @@ JOB = Job(
     fit=Command(FitClassify, "fit.fit_classifier"),
     eval=Command(EvalClassify, "use.evaluate_classifier"),
     run=Command(RunClassify, "use.run_classifier"),
+    predict="use.predict_classifier",
 )

@@ -12,7 +12,7 @@ from spirula.errors import (
     check_number,
     check_probability,
 )
-from spirula.training.options import Settings, StackTraining
+from spirula.training.options import Data, Settings, StackTraining
 
 Benchmark = Literal[
     "listops", "text", "retrieval", "image", "pathfinder", "path-x", "speech-commands"
@@ -51,7 +51,7 @@ PRESETS[None] = {  # the rest depends on the data
 class FitClassify(StackTraining):
     """Learn to label whole sequences or recordings."""
 
-    data: Positional[Path]
+    data: Positional[Data]
     """A table, a .ts or .npz file, or a folder or zip of audio with a sub-folder a class."""
     causal: bool = False
     """Read only the past, so that the model gives a running answer on a stream."""

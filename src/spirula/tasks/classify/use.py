@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from spirula.data import pipes, writers
-from spirula.data.labels import write_predictions
+from spirula.data.in_memory import Source, as_source
+from spirula.data.labels import typed_labels, write_predictions
 from spirula.data.memory import check_memory
 from spirula.data.sequences import TABLES, Example, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
@@ -25,7 +26,7 @@ _BATCH_VALUES, _BATCHES_SORTED = 1 << 21, 8
 
 def evaluate_classifier(
     model: nn.Module | Location,
-    data: Location,
+    data: Any,
     *,
     channels_first: bool = False,
     channels_last: bool = False,
@@ -35,7 +36,7 @@ def evaluate_classifier(
     `channels_first` or `channels_last` gives the axes of an array, if its shape does not.
     """
     model, axes = open_as(Classifier, model).eval(), axis_order(channels_first, channels_last)
-    confusion, loss = score(model, _read(model, Path(data), True, axes))
+    confusion, loss = score(model, _read(model, as_source(data), True, axes))
     count = int(confusion.sum())
     return {
         "accuracy": int(confusion.trace()) / count,
@@ -44,6 +45,35 @@ def evaluate_classifier(
         "labels": model.labels,
         "confusion": confusion.tolist(),
     }
+
+
+def predict_classifier(
+    model: nn.Module | Location,
+    data: Any,
+    *,
+    probabilities: bool = False,
+    channels_first: bool = False,
+    channels_last: bool = False,
+) -> NDArray[Any]:
+    """Label each sequence.
+
+    Args:
+        model: A `Classifier`, or its folder.
+        data: Sequences in any form that `fit_classifier` takes. They need no labels.
+        probabilities: Whether to return the probability of every class instead.
+        channels_first: Whether a 3-D array is (examples, channels, time).
+        channels_last: Whether it is (examples, time, channels). By default, its shape tells.
+
+    Returns:
+        The labels, of shape (examples,), which are numbers if all the model's labels are. Or the
+        probabilities, of shape (examples, classes), in the order of `model.labels`.
+    """
+    model, axes = open_as(Classifier, model).eval(), axis_order(channels_first, channels_last)
+    examples = _read(model, as_source(data), False, axes)
+    logits = torch.cat([logits for _, logits in predict(model, examples)])
+    if probabilities:
+        return logits.double().softmax(1).numpy()
+    return np.asarray(typed_labels(model.labels)[logits.argmax(1).numpy()])
 
 
 def run_classifier(
@@ -97,16 +127,21 @@ def axis_order(channels_first: bool, channels_last: bool) -> bool | None:
 
 
 def _read(
-    model: Classifier, data: Path, labelled: bool, channels_first: bool | None
+    model: Classifier, data: Source, labelled: bool, channels_first: bool | None
 ) -> Iterator[Example]:
-    if model.preset and data.is_dir() and (labelled or not model.sample_rate):
+    if (
+        model.preset
+        and isinstance(data, Path)
+        and data.is_dir()
+        and (labelled or not model.sample_rate)
+    ):
         examples = read_benchmark(model.preset, data, "test")
     else:
         examples = read_examples(
             data, labelled=labelled, channels_first=channels_first, channels=model.inputs
         )
     # In a table, a first cell that is no label may be a sample.
-    needs_known = labelled or data.suffix.lower() in TABLES
+    needs_known = labelled or (isinstance(data, Path) and data.suffix.lower() in TABLES)
     for example in examples:
         check_example(model, example, "the model", needs_known)
         yield example

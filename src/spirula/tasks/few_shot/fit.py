@@ -1,14 +1,15 @@
 """Fitting a few-shot model, by the recipe that its data calls for."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
-from spirula.data.classes import holds_sequences
+from spirula.data.classes import holds_sequences, holds_vectors
+from spirula.data.in_memory import InMemory, as_source
 from spirula.data.tables import SUFFIXES as TABLES
 from spirula.errors import SpirulaError
-from spirula.models import FewShotModel, load
+from spirula.models import FewShotModel
 from spirula.models.few_shot import EpisodeModel
 from spirula.models.folder import open_as
 from spirula.models.pretrained import is_backbone
@@ -42,7 +43,9 @@ _UNUSED: dict[Kind, tuple[str, tuple[str, ...]]] = {
 }
 
 
-def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> EpisodeModel:
+def fit_fewshot(
+    data: Any, labels: Any = None, *, embedding: nn.Module | str | None = None, **settings: Any
+) -> EpisodeModel:
     """Train a model, and return the best weights, which are also saved in `options.out`.
 
     Args:
@@ -55,6 +58,9 @@ def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> Epis
         A `FewShotRegressor` or a `FewShotClassifier` or, where SNAIL starts as a matcher, a
         `FewShotModel`.
     """
+    if not isinstance(embedding, nn.Module | None):
+        embedding, settings = None, {**settings, "embedding": embedding}
+    options = FitFewShot.of(data if labels is None else (data, labels), **settings)
     kind = _kind_of(options, embedding is not None)
     _refuse_unused(options, kind, embedding is not None)
     filled = options if kind in ("pretrained", "sequences") else options.with_preset()
@@ -69,27 +75,27 @@ def fit_fewshot(options: FitFewShot, embedding: nn.Module | None = None) -> Epis
                 task = learning_classes(filled)
             else:
                 task = _matcher_task(filled, kind, embedding)
-        train(task, filled)
-        return open_model(load(options.out, external=embedding))  # type: ignore[no-any-return]
+        return open_model(train(task, filled))  # type: ignore[no-any-return]
 
 
 def _kind_of(options: FitFewShot, has_module: bool) -> Kind:
     if callable(options.data) or options.task is not None:
         return "tasks"
-    data, name = Path(options.data), options.embedding
-    if options.target and data.suffix.lower() in TABLES:
+    data, name = as_source(options.data), options.embedding
+    if options.target and (isinstance(data, InMemory) or data.suffix.lower() in TABLES):
         raise SpirulaError("Name the column that tells the table's tasks apart with --task.")
-    if not has_module and data.exists() and (name == "rtf" or holds_sequences(data)):
+    is_present = isinstance(data, InMemory) or data.exists()
+    if not has_module and is_present and (name == "rtf" or holds_sequences(data)):
         return "sequences"
-    if data.suffix.lower() == ".npz":
+    if holds_vectors(data):
         return "vectors"
     return "pretrained" if name and not has_module and is_backbone(name) else "images"
 
 
 def _wants_matcher(options: FitFewShot) -> bool:
     """Whether an option asks for one, or a matcher's run is to go on."""
-    is_begun = options.resume and checkpoint_holds(options.out, "centre")
-    return is_begun or bool(_given(options, (*_OF_MATCHERS, "stack", "embedding")))
+    is_begun = options.out and options.resume and checkpoint_holds(options.out, "centre")
+    return bool(is_begun or _given(options, (*_OF_MATCHERS, "stack", "embedding")))
 
 
 def _matcher_task(options: FitFewShot, kind: Kind, embedding: nn.Module | None) -> MatcherTask:

@@ -12,7 +12,7 @@ from spirula.errors import (
     check_count,
     check_number,
 )
-from spirula.training.options import Precision, Settings, Training
+from spirula.training.options import Data, Precision, Settings, Training
 
 BUILT_IN = "conv", "resnet", "rtf"
 PRESETS: dict[str, Settings] = {
@@ -25,7 +25,7 @@ PRESETS: dict[str, Settings] = {
 class FitFewShot(Training):
     """Learn to adapt to a new task, or to tell new classes apart, from a few examples."""
 
-    data: Positional[Path]
+    data: Positional[Data]
     """A table of tasks; a folder or zip with a sub-folder of images or sounds for each class; time
     series; or an .npz of vectors. In Python, also a function that draws a task."""
     ways: int = 5

@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spirula.data.classes import Classes, group_classes, read_classes, read_queries
+from spirula.data.classes import Classes, group_classes, holds_vectors, read_classes, read_queries
+from spirula.data.in_memory import Source, as_source
 from spirula.data.sequences import Example, read_examples
 from spirula.errors import SpirulaError
 from spirula.models.few_shot import EpisodeModel
@@ -21,7 +22,7 @@ from spirula.models.sequence_embedding import SequenceEmbedding
 from spirula.tasks.few_shot.options import FitFewShot
 
 # It takes a path, a list of the classes to read, and those read before, which they must be like.
-Reader = Callable[[Path, Path | None, Classes | None], Classes]
+Reader = Callable[[Source, Path | None, Classes | None], Classes]
 
 _VALUES, _FEWEST, _QUERIES = 1 << 18, 8, 256  # through the embedding at a time
 
@@ -29,7 +30,7 @@ _VALUES, _FEWEST, _QUERIES = 1 << 18, 8, 256  # through the embedding at a time
 def reader_of_images(options: FitFewShot, size: int, channels: int | None = None) -> Reader:
     """It reads vectors too."""
 
-    def read(path: Path, split: Path | None, like: Classes | None) -> Classes:
+    def read(path: Source, split: Path | None, like: Classes | None) -> Classes:
         colours = channels if like is None else like.examples.shape[1]
         fewest = options.shots + 1
         return read_classes(
@@ -41,7 +42,7 @@ def reader_of_images(options: FitFewShot, size: int, channels: int | None = None
 
 def split_classes(options: FitFewShot, read: Reader) -> tuple[Classes, Classes]:
     """Classes for training and, unless they are given, an eighth of them for validation."""
-    data = Path(options.data)
+    data = as_source(options.data)
     training = read(data, options.split and Path(options.split), None)
     needed = options.ways + 2 * (options.validation is None)
     if len(training.names) < needed:
@@ -54,8 +55,9 @@ def split_classes(options: FitFewShot, read: Reader) -> tuple[Classes, Classes]:
         held = np.random.default_rng(0).permutation(len(training.names)) < count
         return _subset(training, ~held), _subset(training, held)
 
-    other = Path(options.validation)
-    source, split = (data, other) if other.suffix.lower() == ".txt" else (other, None)
+    source, split = (other := as_source(options.validation, "the validation data")), None
+    if isinstance(other, Path) and other.suffix.lower() == ".txt":
+        source, split = data, other
     held_out = read(source, split, training)
     if held_out.examples.shape[1:] != training.examples.shape[1:]:
         raise SpirulaError(f"The examples in {other} are not of the kind and size in {data}.")
@@ -75,7 +77,7 @@ def _subset(classes: Classes, chosen: np.ndarray) -> Classes:
 
 
 def group_sequences(
-    embedding: SequenceEmbedding, path: Path, found: Iterable[Example], split: Path | None,
+    embedding: SequenceEmbedding, path: Source, found: Iterable[Example], split: Path | None,
     fewest: int,
 ) -> Classes:  # fmt: skip
     labels, examples = zip(*((e.label, prepare(embedding, e)) for e in found), strict=True)
@@ -94,8 +96,9 @@ def sequence_embedding_of(model: EpisodeModel) -> SequenceEmbedding | None:
     return embedding if isinstance(embedding, SequenceEmbedding) else None
 
 
-def read_for(model: EpisodeModel, data: Location, split: Location | None, fewest: int) -> Classes:
-    path, shape, listed = Path(data), model.example_shape, None if split is None else Path(split)
+def read_for(model: EpisodeModel, data: Any, split: Location | None, fewest: int) -> Classes:
+    path, shape = as_source(data), model.example_shape
+    listed = None if split is None else Path(split)
     if embedding := sequence_embedding_of(model):
         found = read_examples(path, held=True, channels=embedding.channels)
         return group_sequences(embedding, path, found, listed, fewest)
@@ -103,7 +106,7 @@ def read_for(model: EpisodeModel, data: Location, split: Location | None, fewest
     return read_classes(path, size=shape[-1], channels=shape[0], split=listed, fewest=fewest)
 
 
-def queries_for(model: EpisodeModel, path: Path) -> Iterator[tuple[list[str], NDArray[Any]]]:
+def queries_for(model: EpisodeModel, path: Source) -> Iterator[tuple[list[str], NDArray[Any]]]:
     """Batches of names, and of examples in the model's shape."""
     if embedding := sequence_embedding_of(model):
         found = read_examples(path, labelled=False, channels=embedding.channels)
@@ -114,10 +117,10 @@ def queries_for(model: EpisodeModel, path: Path) -> Iterator[tuple[list[str], ND
         yield from read_queries(path, size=model.example_shape[-1], channels=model.example_shape[0])
 
 
-def _check_kind(model: EpisodeModel, data: Path) -> None:
+def _check_kind(model: EpisodeModel, data: Source) -> None:
     takes_vectors = len(model.example_shape) == 1
-    if takes_vectors != (data.suffix.lower() == ".npz"):
-        wanted = "an .npz file of vectors" if takes_vectors else "images"
+    if takes_vectors != holds_vectors(data):
+        wanted = "vectors, in memory or in an .npz file" if takes_vectors else "images"
         raise SpirulaError(f"This model takes {wanted}, and {data} is not that.")
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spirula.data.classes import Classes
+from spirula.data.in_memory import Source, as_source
 from spirula.data.sequences import Example, hold, read_examples
 from spirula.layers.base import device_of
 from spirula.models.sequence_embedding import SequenceEmbedding
@@ -27,11 +28,11 @@ class SequenceTask(MatcherTask):
 
     def __init__(self, options: FitFewShot, embedding: SequenceEmbedding | None) -> None:
         axes = axis_order(options.channels_first, options.channels_last)
-        examples = hold(read_examples(Path(options.data), held=True, channels_first=axes))
+        examples = hold(read_examples(options.data, held=True, channels_first=axes))
         is_new, suited = embedding is None, embedding or _suited_to(examples)
 
-        def read(path: Path, split: Path | None, _: Classes | None) -> Classes:
-            is_data = path == Path(options.data)
+        def read(path: Source, split: Path | None, _: Classes | None) -> Classes:
+            is_data = path == as_source(options.data)
             found = examples if is_data else read_examples(path, held=True, channels_first=axes)
             return group_sequences(suited, path, found, split, options.shots + 1)
 

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import rich.console
-import rich.progress
 import torch
 from torch import Tensor
 
+from spirula.data.in_memory import as_source
 from spirula.data.task_tables import TaskRows, draw_task_rows, read_task_rows
 from spirula.errors import SpirulaError
 from spirula.models import FewShotClassifier, FewShotRegressor
@@ -29,6 +28,7 @@ from spirula.tasks.few_shot.reading import in_batches, reader_of_images, split_c
 from spirula.tasks.few_shot.tables import read_pool, usable_rows
 from spirula.tasks.stacks import check_snail
 from spirula.training.devices import choose_device
+from spirula.training.report import progress_bar
 
 _SAMPLED_TASKS = 1000  # from a function, to scale by, and as many again to validate
 _MEMBERS = 4
@@ -37,16 +37,16 @@ _MOST_SHARED_LABELS, _MOST_WAYS, _MOST_INPUTS = 20, 100, 4096
 
 def learning_tasks(options: FitFewShot) -> LearningNumbers | LearningLabels:
     """The training on a table of tasks, or on a function that draws them."""
-    data: Any = options.data
+    data: Any = options.data if callable(options.data) else as_source(options.data)
     check_examples(options.shots, "An episode")
     if callable(data):
         random = np.random.default_rng([options.seed, 0, 1])
         rows = draw_task_rows(data, random, _SAMPLED_TASKS, options.target_kind)
     else:
         columns = str(options.task), options.input, options.target
-        rows = read_task_rows(Path(data), *columns, options.target_kind, options.missing)
-    other = options.validation or (data if callable(data) else None)
-    kept = usable_rows(rows, options.shots, data, 1 if other else 4)
+        rows = read_task_rows(data, *columns, options.target_kind, options.missing)
+    other = data if options.validation is None and callable(data) else options.validation
+    kept = usable_rows(rows, options.shots, data, 4 if other is None else 1)
     model = _model_of_rows(rows, kept, options)
     if other is None:
         tasks = np.random.default_rng(0).permutation(np.unique(rows.owners[kept]))
@@ -142,8 +142,6 @@ def learning_classes(options: FitFewShot, backbone: str | None = None) -> Learni
 
 
 def _features(embedding: PretrainedEmbedding, images: Tensor, options: FitFewShot) -> Tensor:
-    device, console = choose_device(options.device), rich.console.Console(stderr=True)
-    batches = rich.progress.track(
-        in_batches(images), "Embedding", console=console, transient=True, disable=options.quiet
-    )
+    device = choose_device(options.device)
+    batches = progress_bar(options, in_batches(images), "Embedding ")
     return torch.cat([embedding(batch.to(device) / 255).cpu() for batch in batches])

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from spirula.data.in_memory import as_source
 from spirula.data.labels import write_rows
 from spirula.data.report import counted, report
 from spirula.data.task_tables import DrawTask, TaskRows, draw_task_rows, read_task_rows
@@ -35,14 +36,15 @@ def read_rows_for(
             "This model was fitted on a function, so it knows no columns. In Python, give it to a "
             "Learner, or score it on a function."
         )
-    return read_task_rows(Path(data), model.task, model.inputs, model.targets, kind, model.missing)
+    source = as_source(data)
+    return read_task_rows(source, model.task, model.inputs, model.targets, kind, model.missing)
 
 
 def usable_rows(rows: TaskRows, shots: int, source: object, fewest: int = 1) -> NDArray[np.bool_]:
     """The rows without gaps, of the tasks that have a query left after `shots` of them."""
     whole = rows.has_inputs & rows.has_targets
     sizes = np.bincount(rows.owners[whole], minlength=len(rows.task_names))
-    source = "The function" if callable(source) else source
+    source = "The function" if callable(source) else as_source(source)
     if (count := int((sizes > shots).sum())) < fewest:
         raise SpirulaError(
             f"{source} has {counted(count, 'task')} with more than {counted(shots, 'row')} free of "

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from spirula.data.in_memory import as_source
 from spirula.data.labels import write_predictions
-from spirula.data.task_tables import DrawTask
 from spirula.errors import SpirulaError, check_count
 from spirula.models.folder import Location
 from spirula.models.in_context import InContextModel, check_examples
@@ -23,7 +23,7 @@ _QUERIES = 8  # in an episode of a task
 
 def evaluate_fewshot(
     model: nn.Module | Location,
-    data: Location | DrawTask,
+    data: Any,
     *,
     shots: int | None = None,
     ways: int | None = None,
@@ -62,7 +62,7 @@ def evaluate_fewshot(
             raise SpirulaError(f"This model tells at most {found.ways} classes apart, not {ways}.")
         classes = read_for(found, data, split, shots + 1)
         if (count := len(classes.names)) < ways:
-            raise SpirulaError(f"{data} has {count} classes, too few for {ways} ways.")
+            raise SpirulaError(f"{as_source(data)} has {count} classes, too few for {ways} ways.")
         pool = Pool(embed_all(found, classes.examples), classes.counts)
         drawn, setting = pool.draw(random, episodes, shots, 1, ways), {"ways": ways}
     return {**compare(found, pool, drawn), **setting, "shots": shots, "episodes": episodes}

@@ -42,12 +42,13 @@ _OBEDIENCE = 0.05
 _VALIDATION_SEED, _SCALING_SEED = 2**42, 2**43  # no step of training has these
 
 
-def fit_policy(options: FitPolicy, embedding: nn.Module | None = None) -> Policy:
-    """Train an agent, and return the best weights, which are also saved in `options.out`.
+def fit_policy(environment: Any, embedding: nn.Module | None = None, **settings: Any) -> Policy:
+    """Train an agent, and return the best weights, which are also saved in any `options.out`.
 
     `options.environment` is a name, a Gymnasium environment, or a function that returns one.
     `embedding` turns image observations into vectors, in place of the built-in one.
     """
+    options = FitPolicy.of(environment, **settings)
     source = options.environment
     options = replace(options, environment=name_of(source)).with_preset()
     with fitting(options):
@@ -55,8 +56,7 @@ def fit_policy(options: FitPolicy, embedding: nn.Module | None = None) -> Policy
         with closing(make_environment(source, **sizes)) as environment:
             with seeded(options.seed):
                 task = PolicyTask(environment, options, embedding)
-            train(task, options)
-        return open_as(Policy, options.out, external=embedding).cpu()
+            return open_as(Policy, train(task, options))
 
 
 class PolicyTask:
@@ -204,12 +204,14 @@ def _is_real(rollout: Rollout) -> Tensor:
 
 def _spaces(environment: Environment, options: Any, embedding: nn.Module | None) -> Spaces:
     """A resumed run reads and acts as it did. Version 0.2.0 took most images for vectors."""
+    if not options.resume:
+        return environment.spaces
     spaces, checkpoint = environment.spaces, options.out / CHECKPOINT
-    if options.resume and (options.out / CONFIG).exists():
+    if (options.out / CONFIG).exists():
         policy = open_as(Policy, options.out, external=embedding)
         fit_together(policy, environment, options.environment)
         return policy.spaces
-    if options.resume and spaces.pixels and checkpoint.exists():
+    if spaces.pixels and checkpoint.exists():
         with suppress(safetensors.SafetensorError), safetensors.safe_open(checkpoint, "pt") as file:
             if embedding is None and "model/embedding.network.0.weight" not in file.keys():  # noqa: SIM118
                 kind: ObservationKind = "vector" if spaces.kind == "image" else spaces.kind

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -22,21 +23,36 @@ _FEW_STEPS, _SHORT_RUN, _FEW_ROWS = 500, 100, 1000
 _log = logging.getLogger("spirula")
 
 
-def fit_signal(options: FitSignal) -> SignalModel:
-    """Fit a model of a system, save it in `options.out`, and print its scores unless quiet.
+def fit_signal(data: Any, target: Any = None, **settings: Any) -> SignalModel:
+    """Fit a model of a dynamic system to its measured inputs and outputs.
 
     Args:
-        options: Its `data` may be a file, a folder, a data frame or a dict of arrays, whose
-            columns `input` and `target` name. It may also be the input's audio file, or its array
-            of shape (time, channels) or (runs, time, channels), with the target's as `target`.
-            A list of any of these is several runs.
+        data: The inputs, as an array or tensor of shape (time,), (time, channels) or
+            (runs, time, channels), or as `Audio` or an audio file. Or the whole record, as a data
+            frame, a dict of arrays, a file or a folder. A list of any of these is several runs.
+            It may also be a `FitSignal`.
+        target: The outputs, in the same form as the inputs. For a whole record, it is the names
+            of their columns, and the setting `input` names those of the inputs.
+        settings: Any other fields of `FitSignal`, such as `minutes`, `quiet` or `out`. Nothing is
+            written unless `out` names a folder.
 
     Returns:
-        The model that did best on the validation rows, which may be the linear one.
+        The model with the lowest validation error, which may be a linear one. It works in the
+        data's units. Its scores are printed unless `quiet` is set.
 
     Raises:
-        SpirulaError: For bad input, or if the model does not beat a constant. It is then saved.
+        SpirulaError: For bad input, or if the model is no better than a constant.
+
+    Example:
+        >>> import numpy as np
+        >>> from spirula.tasks import fit_signal, predict
+        >>> u = np.random.default_rng(0).normal(size=2000)
+        >>> y = np.tanh(np.convolve(u, [0.5, 0.3, 0.2])[:2000])
+        >>> model = fit_signal(u, y, steps=20, quiet=True)
+        >>> predict(model, u[:100]).shape
+        (100,)
     """
+    options = FitSignal.of(data, **settings, **({} if target is None else {"target": target}))
     with fitting(options):
         record, dead_time = _line_up(read_for_fit(options), options)
         fitted = fit_runs(record.runs, options, dead_time, **record.description)
@@ -49,10 +65,11 @@ def fit_signal(options: FitSignal) -> SignalModel:
         print("\n".join(lines), flush=True)
     failed = [name for name in scores.names if not verdict.beats_constant(figures, name)]
     if failed == scores.names:
+        kept = f" It is kept in {options.out}." if options.out else ""
         raise SpirulaError(
             f"The model does not beat a constant: its RMSE on the validation rows is "
-            f"{figures['rmse']:.4g}, against {figures['baselines']['constant']['rmse']:.4g}. It is "
-            f"kept in {options.out}. Likely causes: {'; '.join(_causes(record, options))}."
+            f"{figures['rmse']:.4g}, against {figures['baselines']['constant']['rmse']:.4g}."
+            f"{kept} Likely causes: {'; '.join(_causes(record, options))}."
         )
     if failed:
         _log.warning(f"The model does not beat a constant for {listed(failed)}.")

@@ -64,5 +64,6 @@ JOB = Job(
     fit=Command(FitSignal, "fit.fit_signal"),
     eval=Command(EvalSignal, "use.evaluate_signal"),
     run=Command(RunSignal, "use.run_signal"),
+    predict="use.predict_signal",
     inspect=Command(InspectSignal, "show.show_predictions"),
 )

@@ -10,7 +10,7 @@ from spirula.data.records.gaps import Marker
 from spirula.data.records.reader import Form, Reader
 from spirula.data.records.record import Stacked
 from spirula.data.records.sources import Part, find_parts
-from spirula.errors import SpirulaError, check_choice, check_count
+from spirula.errors import SpirulaError, check_choice, check_count, check_names
 from spirula.models import SignalModel
 from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.runs import Run
@@ -115,8 +115,7 @@ def reader_for(
 
 def offset_for(model: SignalModel, reading: Reading) -> int:
     """The rows by which to move the targets, apart from the dead time that the model holds."""
-    if unknown := reading.keys() - Reading.__annotations__.keys():
-        raise TypeError(f"There is no option {min(unknown)!r}.")
+    check_names("This function", reading, ["warmup", *Reading.__annotations__])
     _check(delay := reading.get("delay"), reading.get("stacked"))
     return model.delay if delay is None else delay - min(model.dead_time, default=0)
 

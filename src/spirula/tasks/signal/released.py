@@ -46,7 +46,7 @@ def convert_checkpoint(options: FitSignal, task: SignalTask) -> None:
     """Rewrite 0.2.0's with converted weights, to which the optimiser's averages do not apply."""
     progress, weights = _read(options)
     processes.agree(None)
-    if RECIPE not in progress.recipe and processes.index() == 0:
+    if options.out and RECIPE not in progress.recipe and processes.index() == 0:
         task.model.load_state_dict(task.model.state_dict() | weights)
         for name, default in _DEFAULTS.items():
             if getattr(options, name) is None and progress.recipe[name] == default:
@@ -58,7 +58,7 @@ def convert_checkpoint(options: FitSignal, task: SignalTask) -> None:
 
 def _read(options: FitSignal) -> tuple[Progress, dict[str, Any]]:
     """A checkpoint that is absent or damaged counts as empty. The runner will name it."""
-    if options.resume and has_checkpoint(options.out):
+    if options.out and options.resume and has_checkpoint(options.out):
         try:
             with safetensors.safe_open(options.out / CHECKPOINT, "pt") as file:
                 names = [name for name in file.keys() if name.startswith("model/")]  # noqa: SIM118

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spirula.models import SignalModel
-from spirula.models.folder import open_as, save
+from spirula.models.folder import open_as, save, snapshot
 from spirula.ops import Array
 from spirula.tasks.signal import released, trials
 from spirula.tasks.signal.options import FitSignal
@@ -39,7 +39,7 @@ class Fitted(NamedTuple):
 def fit_runs(
     runs: Sequence[Run], options: FitSignal, dead_time: int | None = None, **description: Any
 ) -> Fitted:
-    """Save in `options.out` the model that does best on held-out stretches of the runs.
+    """Find the model that does best on held-out stretches, and save it in any `options.out`.
 
     Call it within `fitting`.
 
@@ -81,17 +81,17 @@ def fit_runs(
     task = make_task(recipe)
     if recipe.is_from_0_2:
         released.convert_checkpoint(options, task)
-    train(task, options)
+    kept = open_as(SignalModel, train(task, options))
 
     # The last weights come first: those that the runner kept may have won by chance.
-    networks = [task.model.cpu().eval(), kept := open_as(SignalModel, options.out), *tried]
+    networks = [task.model.cpu().eval(), kept, *tried]
     misses |= {model: validation.misses(model) for model in networks}
     network = _simplest_good(networks, misses)
     # An integrator adds up a network's bias without limit, which short stretches hardly show.
     is_better = is_clearly_smaller(misses[network] * (2 if plant.integrates else 1), misses[plant])
     best = network if is_better else plant
     processes.agree(None)  # every process has read the folder before its model is replaced
-    if best is not kept and processes.index() == 0:
+    if options.out and best is not kept and processes.index() == 0:
         save(best, options.out, overwrite=True)
     models = {"model": best, "network": network, "linear": linear}
     predictions = {
@@ -99,7 +99,9 @@ def fit_runs(
         for name, model in models.items()
     }
     predictions["constant"] = np.broadcast_to(record.target_mean, validation.measured.shape)
-    return Fitted(best, best.is_linear, validation.measured, predictions)
+    return Fitted(
+        open_as(SignalModel, snapshot(best)), best.is_linear, validation.measured, predictions
+    )
 
 
 def _size(model: SignalModel) -> int:

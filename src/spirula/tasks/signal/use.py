@@ -1,5 +1,6 @@
 """Using a signal model on files, arrays and pipes: scoring it in free run, and streaming it."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from spirula.data import pipes, records, writers
+from spirula.data.in_memory import Audio
 from spirula.data.records.gaps import Markers
 from spirula.data.records.reader import Reader
 from spirula.data.records.sources import as_list
@@ -65,6 +67,39 @@ def evaluate_signal(
     return {**scores.figures(), "runs": reader.tally["runs"], "gaps": gaps}
 
 
+def predict_signal(
+    model: nn.Module | Location, data: Any, *, warmup: int = 0, **reading: Unpack[Reading]
+) -> Any:
+    """Simulate the system on inputs, and return its outputs in the data's units.
+
+    Args:
+        model: A `SignalModel`, or its folder.
+        data: Inputs in any form that `fit_signal` takes. Each run starts from rest.
+        warmup: If above 0, each run starts instead from the state that explains this many of its
+            first measured outputs, which `target` must then give or name.
+        reading: `input`, `target`, `rows`, `time`, `missing`, `delay` and `stacked`. See `Reading`.
+
+    Returns:
+        A float64 array with a row for each input row: (time,) if the model has one output, and
+        otherwise (time, outputs). A 3-D input gives (runs, time, outputs), and a list of runs or a
+        folder gives a list. Rows in a long gap in the inputs are NaN.
+    """
+    model, warmup = open_as(SignalModel, model), check_count("warmup", warmup, 0)
+    simulation = _start_simulation(model, warmup, reading)
+    whole = reader_for(model, data, needs_targets=warmup > 0, restores=True, **reading)
+    readers = (dataclasses.replace(whole, parts=[part]) for part in whole.parts)
+    outputs = [np.concatenate(list(_record_answers(simulation, reader))) for reader in readers]
+    inputs = data.samples if isinstance(data, Audio) else data
+    if getattr(inputs, "ndim", 0) == 3 or reading.get("stacked") == "runs":
+        shape = getattr(inputs, "shape", (1,))
+        runs = shape[0] if len(shape) == 3 else min(shape) if len(shape) == 2 else 1
+        return np.concatenate(outputs).reshape(runs, -1, model.out_channels)
+    outputs = [y[:, 0] if model.out_channels == 1 else y for y in outputs]
+    items = as_list(inputs)
+    is_one = len(outputs) == 1 and items[0] is inputs
+    return outputs[0] if is_one else outputs
+
+
 def run_signal(
     model: nn.Module | Location,
     data: Any,
@@ -95,11 +130,7 @@ def run_signal(
     check_choice("raw", raw or "f32le", get_args(pipes.Raw))
     if raw and not is_pipe and out != PIPE:
         raise SpirulaError("raw is the format of a pipe, and neither side is one.")
-    if warmup and model.sample_rate:
-        raise SpirulaError("A model of audio starts in silence, so run takes no --warmup.")
-    if not warmup and as_list(reading.get("target")):
-        raise SpirulaError("run reads the target only for --warmup. To score the model, use eval.")
-    simulation, rate = Simulation({"model": model}, offset_for(model, reading), warmup), None
+    simulation, rate = _start_simulation(model, warmup, reading), None
     if source and is_pipe:
         blocks = _pipe_blocks(model, source, raw, warmup, reading)
         answers = _answers(simulation, blocks, source)
@@ -108,14 +139,22 @@ def run_signal(
         if len(reader.parts) > 1 or (source and source.is_dir()):
             raise SpirulaError("run answers one record at a time. Name one file.")
         answers, rate = _record_answers(simulation, reader), source and records.sample_rate(source)
-    if model.integrates and not warmup:
-        _log.warning("This model integrates, so without --warmup its start is a guess.")
     if out == PIPE:
         return writers.write_pipe(pipes.standard("stdout"), answers, raw)
     names, rate = output_names(model), rate or model.sample_rate
     return writers.write_blocks(
         out, names, answers, sample_rate=rate, overwrite=overwrite, source=source
     )
+
+
+def _start_simulation(model: SignalModel, warmup: int, reading: Reading) -> Simulation:
+    if warmup and model.sample_rate:
+        raise SpirulaError("A model of audio starts in silence, so run takes no --warmup.")
+    if not warmup and as_list(reading.get("target")):
+        raise SpirulaError("run reads the target only for --warmup. To score the model, use eval.")
+    if model.integrates and not warmup:
+        _log.warning("This model integrates, so without --warmup its start is a guess.")
+    return Simulation({"model": model}, offset_for(model, reading), warmup)
 
 
 def check_overflow(outputs: Block, source: object) -> None:

@@ -1,9 +1,9 @@
 """Fitting a `LanguageModel` to text."""
 
 import math
-import os
 import zlib
 from collections.abc import Iterator
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spirula.data.tokens import Ids, find_tokenizer, read_tokens
+from spirula.data.tokens import Ids, find_tokenizer, holds_ids, read_tokens, text_source
 from spirula.errors import SpirulaError
 from spirula.layers.base import device_of
 from spirula.models import LanguageModel
@@ -27,14 +27,31 @@ _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 8, 100, 5000
 _MOST_VALIDATED = 1 << 18  # tokens, spread evenly over the held-out text
 
 
-def fit_text(options: FitText) -> LanguageModel:
-    """Train a model, and return the best weights, which are also saved in `options.out`."""
-    settings: Any = options.with_preset()
-    with fitting(settings):
-        training, held_out, tokenizer, vocabulary = read_text(settings)
-        model = _build(settings, tokenizer, vocabulary)
-        train(TextTask(model, training, held_out, settings), settings)
-        return open_as(LanguageModel, options.out)
+def fit_text(data: Any, **settings: Any) -> LanguageModel:
+    """Train a language model.
+
+    Args:
+        data: Text, as a string, bytes or a list of lines; token ids, as an array, a tensor or a
+            list; or the path of a text file or of an .npy file of ids. A string is taken for a path
+            unless it has a line break or more than 255 characters. It may also be a `FitText`.
+        settings: Any fields of `FitText`, such as `steps`, `context` or `out`. Nothing is written
+            unless `out` names a folder.
+
+    Returns:
+        The model with the lowest validation loss, on the CPU and in evaluation mode.
+
+    Example:
+        >>> from spirula.tasks import fit_text, predict
+        >>> sizes = {"width": 16, "blocks": 1, "context": 32}
+        >>> model = fit_text("tick tock\\n" * 200, **sizes, steps=80, quiet=True)
+        >>> predict(model, "tick tock\\ntick", tokens=5, temperature=0)
+        ' tock'
+    """
+    options: Any = FitText.of(data, **settings).with_preset()
+    with fitting(options):
+        training, held_out, tokenizer, vocabulary = read_text(options)
+        task = TextTask(_build(options, tokenizer, vocabulary), training, held_out, options)
+        return open_as(LanguageModel, train(task, options))
 
 
 def _build(options: Any, tokenizer: str, vocabulary: int) -> LanguageModel:
@@ -50,23 +67,24 @@ def _build(options: Any, tokenizer: str, vocabulary: int) -> LanguageModel:
 
 def read_text(options: Any) -> tuple[Ids, Ids, str, int]:
     """The ids to train and to validate on, what they stand for, and how many there can be."""
-    data, validation, vocabulary = Path(options.data), options.validation, options.vocabulary
+    data, validation, vocabulary = text_source(options.data), options.validation, options.vocabulary
     if options.preset:
-        data, validation = (_wikitext(data, part) for part in ("train", "valid"))
-    if data.suffix.lower() == ".npy" and not options.tokenizer:
+        data, validation = (_wikitext(Path(str(data)), part) for part in ("train", "valid"))
+    if holds_ids(data) and not options.tokenizer:
         tokenizer = "ids"
     elif vocabulary is not None:
-        raise SpirulaError("vocabulary is for token ids in an .npy file. Text sets its own.")
+        raise SpirulaError("vocabulary applies only to token ids. For text, the tokenizer sets it.")
     else:
         tokenizer, vocabulary = (
             find_tokenizer(options.tokenizer) if options.tokenizer else ("bytes", 256)
         )
     training = read_tokens(data, tokenizer, vocabulary)
-    if isinstance(validation, str | os.PathLike):
-        held_out = read_tokens(Path(validation), tokenizer, vocabulary)
-    else:
-        cut = int(len(training) * (1 - validation))
+    if isinstance(validation, Real):
+        cut = int(len(training) * (1 - float(validation)))
         training, held_out = training[:cut], training[cut:]
+    else:
+        other = text_source(validation, "the validation data")
+        held_out = read_tokens(other, tokenizer, vocabulary)
     if len(training) <= options.context or len(held_out) < 2:
         raise SpirulaError(
             f"{data} gives {len(training)} tokens to train on and {len(held_out)} to validate, too "

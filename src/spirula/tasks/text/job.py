@@ -56,4 +56,5 @@ JOB = Job(
     fit=Command(FitText, "fit.fit_text"),
     eval=Command(EvalText, "use.evaluate_text"),
     run=Command(RunText, "use.generate"),
+    predict="use.predict_text",
 )

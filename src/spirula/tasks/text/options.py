@@ -10,7 +10,7 @@ from spirula.errors import (
     check_count,
     check_number,
 )
-from spirula.training.options import Settings, StackTraining
+from spirula.training.options import Data, Settings, StackTraining
 
 PRESETS: dict[str | None, Settings] = {
     None: {
@@ -30,7 +30,7 @@ PRESETS: dict[str | None, Settings] = {
 class FitText(StackTraining):
     """Learn to predict and write text."""
 
-    data: Positional[Path]
+    data: Positional[Data]
     """Any file, read as bytes, or an .npy file of token ids."""
     validation: float | Path = 0.1
     """A share at the end of the data, or another file, that picks the best weights."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from spirula.data.tokens import Ids, decode, encode, read_tokens
+from spirula.data.tokens import Ids, decode, encode, read_tokens, text_source
 from spirula.errors import SpirulaError, check_between, check_count
 from spirula.models import LanguageModel
 from spirula.models.folder import Location, open_as
@@ -37,10 +36,19 @@ _AFTER = {
 }
 
 
-def evaluate_text(model: nn.Module | Location, data: Location) -> dict[str, Any]:
-    """The mean loss in nats of each token but the first, read in windows of the model's context."""
-    model = open_as(LanguageModel, model).eval()
-    ids = read_tokens(Path(data), model.tokenizer, model.vocabulary)
+def evaluate_text(model: nn.Module | Location, data: Any) -> dict[str, Any]:
+    """Score a language model on every token but the first, in windows as long as its context.
+
+    Args:
+        model: A `LanguageModel`, or its folder.
+        data: Text or token ids, in any form that `fit_text` takes.
+
+    Returns:
+        The mean "loss" per token in nats, the same in "bits", the "perplexity", and the number of
+        "tokens" scored.
+    """
+    model, data = open_as(LanguageModel, model).eval(), text_source(data)
+    ids = read_tokens(data, model.tokenizer, model.vocabulary)
     if len(ids) < 2:
         raise SpirulaError(f"{data} has one token, so there is nothing to predict.")
     loss, count = score(model, ids, range(0, len(ids) - 1, model.context)).tolist()
@@ -75,6 +83,38 @@ def score(model: Any, ids: Ids, starts: range) -> Tensor:
     return sums
 
 
+def predict_text(
+    model: nn.Module | Location,
+    prompt: Any,
+    *,
+    tokens: int = 500,
+    temperature: float = 0.8,
+    top_k: int | None = None,
+    seed: int | None = None,
+) -> str | NDArray[np.int64]:
+    """Sample the continuation of a prompt, and return it whole.
+
+    Args:
+        model: A `LanguageModel`, or its folder.
+        prompt: A string or, for a model of token ids, a sequence of ids.
+        tokens: The number of tokens to sample.
+        temperature: 0 always takes the likeliest token, and 1 samples the model's distribution.
+        top_k: If given, only this many of the likeliest tokens can be sampled.
+        seed: The same seed gives the same result. By default, each call differs.
+
+    Returns:
+        The text that follows the prompt or, if the prompt was ids, an array of shape (tokens,).
+    """
+    model, is_text = open_as(LanguageModel, model), isinstance(prompt, str)
+    if not is_text:
+        if model.tokenizer != "ids":
+            raise SpirulaError(f"The prompt must be a string, not a {type(prompt).__name__}.")
+        ids = read_tokens(text_source(prompt, "the prompt"), "ids", model.vocabulary)
+        prompt = " ".join(map(str, ids.tolist()))
+    pieces = generate(model, prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed)
+    return "".join(pieces) if is_text else np.array(list(map(int, pieces)), np.int64)
+
+
 def generate(
     model: nn.Module | Location,
     prompt: str,
@@ -84,13 +124,25 @@ def generate(
     top_k: int | None = None,
     seed: int | None = None,
 ) -> Iterator[str]:
-    """The text that follows `prompt`, in pieces as they are drawn.
+    """Sample the continuation of a prompt, and yield it piece by piece.
 
-    Temperature 0 takes the likeliest token. The prompt is read in blocks, and each token
-    after it takes the same time and no more memory. A model of bytes draws only valid UTF-8, and
-    takes up to three more tokens to finish its last character.
+    Each token takes the same time and no more memory, however long the text is. A model of bytes
+    samples only valid UTF-8, and takes up to three more tokens to finish its last character.
+
+    Args:
+        model: A `LanguageModel`, or its folder.
+        prompt: The text to continue. For a model of token ids, it is numbers such as "4 17 2".
+        tokens: The number of tokens to sample.
+        temperature: 0 always takes the likeliest token, and 1 samples the model's distribution.
+        top_k: If given, only this many of the likeliest tokens can be sampled.
+        seed: The same seed gives the same text. By default, each call differs.
+
+    Returns:
+        An iterator over strings, each given as soon as its characters are complete.
     """
     model = open_as(LanguageModel, model)
+    if not isinstance(prompt, str):
+        raise SpirulaError(f"The prompt must be a string, not a {type(prompt).__name__}.")
     check_count("tokens", tokens, 0)
     check_between("temperature", temperature, 0, 100)
     top_k = min(
