@@ -1,78 +1,75 @@
-"""Train on Omniglot and score the test classes, beside nearest prototypes on the same vectors."""
+"""Train on Omniglot and score the test classes, beside the plain baselines on the same vectors."""
 
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 import tyro
 
-from spirula import load
-from spirula.tasks import FitFewShot, fit_fewshot
-from spirula.tasks.few_shot.episodes import draw_episodes
-from spirula.tasks.few_shot.reading import embed_all, read_for
-from spirula.tasks.few_shot.scores import score_episodes, with_interval
+from spirula.data.classes import Classes, read_classes
+from spirula.tasks import fit_fewshot
+from spirula.tasks.few_shot.pools import Pool
+from spirula.tasks.few_shot.reading import embed_all
+from spirula.tasks.few_shot.scores import compare
+from spirula.training.checkpoint import last_figures
 
-EPISODES = 10_000
-
-
-def score_prototypes(
-    vectors: torch.Tensor, counts: np.ndarray, ways: int, shots: int
-) -> np.ndarray:
-    """The class whose mean has the highest cosine, on the episodes that `score_episodes` draws."""
-    drawn = draw_episodes(np.random.default_rng(0), counts, EPISODES, ways, shots, 1)
-    scores = []
-    for support, labels, queries, answers in zip(
-        *(torch.from_numpy(x).split(500) for x in drawn), strict=True
-    ):
-        prototypes = F.normalize(F.one_hot(labels).float().mT @ vectors[support], dim=2)
-        scores.append(((vectors[queries] @ prototypes.mT).argmax(2) == answers).float().mean(1))
-    return torch.cat(scores).numpy()
+START = time.monotonic()
 
 
-def fitted(data: Path, out: Path, **options: Any) -> Path:
-    """Train into `out`, or go on with the run that is there. A finished one returns at once."""
-    lists = {"split": data / "vinyals" / "train.txt", "validation": data / "vinyals" / "val.txt"}
-    fit_fewshot(FitFewShot(data, out=out, resume=out.exists(), **lists, **options))
-    return out
+def say(text: str) -> None:
+    print(f"[{time.monotonic() - START:4.0f} s] {text}", flush=True)
 
 
-def score(folder: Path, data: Path, split: str) -> None:
-    model = load(folder)
-    classes = read_for(model, data, data / "vinyals" / f"{split}.txt", 6)
-    vectors, ways = embed_all(model, classes.examples), model.ways
-    for shots in (1, 5):
-        scores = {
-            "SNAIL": score_episodes(model, vectors, classes.counts, EPISODES, ways, shots),
-            "prototypes": score_prototypes(vectors, classes.counts, ways, shots),
-        }
-        for name, values in scores.items():
-            figure = "{accuracy:.2%} +- {interval:.2%}".format(**with_interval(values))
-            print(f"{ways}-way {shots}-shot, {name}: {figure}", flush=True)
+def read_split(data: Path, name: str, turns: bool) -> Classes:
+    return read_classes(data, size=28, channels=1, split=data / f"vinyals/{name}.txt", turns=turns)
+
+
+def as_pair(classes: Classes) -> tuple[Any, Any]:
+    return classes.examples, np.repeat(classes.names, classes.counts)
 
 
 def main(
     data: Path,
     /,
     out: Path,
-    ways: int = 20,
-    temporal: Literal["tc", "rtf"] = "tc",
+    device: str = "cpu",
+    temporal: tuple[Literal["tc", "rtf"], ...] = ("tc", "rtf"),
     embedding_minutes: float = 36,
     snail_minutes: float = 1.5,
     split: Literal["val", "test"] = "test",
+    episodes: int = 10_000,
 ) -> None:
     """Args:
     data: a folder with Omniglot's two zips, and the lists vinyals/{train,val,test}.txt.
-    out: a folder for the models. Runs that share it share one embedding.
+    out: a folder for the models. If it has some, the run goes on from them.
+    temporal: the blocks of each 20-way SNAIL to train. They share one embedding.
     """
-    shared = fitted(data, out / "embedding", ways=20, embedding_share=1, minutes=embedding_minutes)
-    options = {"embedding": str(shared), "embedding_share": 0, "minutes": snail_minutes}
-    score(
-        fitted(data, out / f"{temporal}{ways}", ways=ways, temporal=temporal, **options),
-        data,
-        split,
-    )
+    # Images are decoded once for all the fits. A fit turns its own, and the scored ones are turned.
+    with ProcessPoolExecutor(3) as workers:
+        names, turns = ("train", "val", split), (False, False, True)
+        training, held_out, test = workers.map(partial(read_split, data), names, turns)
+    say(f"Decoded {len(training.names)}, {len(held_out.names)} and {len(test.names)} classes")
+
+    def fit(name: str, **settings: Any) -> Any:
+        settings |= {"out": out / name, "resume": (out / name).exists(), "device": device}
+        model = fit_fewshot(as_pair(training), validation=as_pair(held_out), ways=20, **settings)
+        say(f"Trained {name} on {device}: {last_figures(out / name)}")
+        return model.to(device)
+
+    fit("embedding", embedding_share=1, minutes=embedding_minutes)
+    fixed = {"embedding": str(out / "embedding"), "embedding_share": 0, "minutes": snail_minutes}
+    for blocks in temporal:
+        model = fit(blocks, temporal=blocks, **fixed)
+        pool = Pool(embed_all(model, test.examples), test.counts)
+        for ways, shots in ((5, 1), (5, 5), (20, 1), (20, 5)):
+            drawn = pool.draw(np.random.default_rng(0), episodes, shots, 1, ways)
+            figures = compare(model, pool, drawn)
+            own = "{accuracy:.3%} +- {interval:.3%}".format(**figures)
+            others = (f"{name} {value:.3%}" for name, value in figures["baselines"].items())
+            say(f"{blocks}, {ways}-way {shots}-shot: {own}; {', '.join(others)}")
 
 
 if __name__ == "__main__":

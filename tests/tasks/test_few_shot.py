@@ -179,7 +179,8 @@ def test_the_mini_imagenet_preset():
         ("fit fewshot train --ways 1 --out m", "ways must be"),
         ("fit fewshot train --stack lstm(3) --out m", "lstm(3)"),
         ("fit fewshot train --embedding vgg --out m", "vgg"),
-        ("eval model new.npz", "takes images"),
+        ("eval model v.npz", "takes images"),
+        ("eval model none.npz", "none.npz does not exist"),
         ("fit fewshot v.npz --image-size 9 --out m", "image_size cannot be set"),
         ("eval model new", "too few for 4 ways"),
         ("eval model train --ways 5", "at most 4"),
@@ -191,6 +192,7 @@ def test_the_mini_imagenet_preset():
 )
 def test_bad_input_is_named_before_any_work(line, message, capsys, tmp_path):
     shutil.copytree("train", "broken")
+    np.savez("v.npz", x=np.zeros((9, 2)), y=np.arange(9))
     (tmp_path / "broken/group1/class1/3.png").write_bytes(b"not an image")
     assert spirula(line) == 1
     assert message in capsys.readouterr().err

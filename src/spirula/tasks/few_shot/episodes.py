@@ -81,5 +81,17 @@ def distort(images: Tensor, poses: Tensor, strength: float) -> Tensor:
     )
     angle, mirror = poses % 4 * (math.pi / 2), 1 - 2 * (poses // 4)
     pose = torch.stack([angle.cos() * mirror, -angle.sin(), angle.sin() * mirror, angle.cos()], 1)
-    grid = F.affine_grid((pose.view(-1, 2, 2) @ warp).to(images), list(images.shape), False)
+    affine = (pose.view(-1, 2, 2) @ warp).to(images, non_blocking=True)
+    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def contrastive_loss(vectors: Tensor, sharpness: float) -> Tensor:
+    """Each of `vectors` (2 * classes, features) must find its neighbour, which has its class.
+
+    The logits are cosines times `sharpness`.
+    """
+    first, second = F.normalize(vectors.float(), dim=1).unflatten(0, (-1, 2)).unbind(1)
+    logits = first @ second.T * sharpness
+    answers = torch.arange(len(logits), device=logits.device)
+    return (F.cross_entropy(logits, answers) + F.cross_entropy(logits.T, answers)) / 2

@@ -127,12 +127,12 @@ class Learner:
         return answers[0].cpu()
 
     def _embed(self, examples: Iterable[Any]) -> Tensor:
-        from spirula.tasks.few_shot.reading import in_batches
+        from spirula.tasks.few_shot.reading import embed_all
 
         tensors = [self._as_tensor(example) for example in examples]
         if not tensors:
             raise SpirulaError("There is no example to answer.")
-        return torch.cat([*map(self.model.embed, in_batches(torch.stack(tensors)))])[None]
+        return embed_all(self.model, torch.stack(tensors))[None]
 
     def _as_tensor(self, example: Any) -> Tensor:
         """In the model's shape."""

@@ -10,10 +10,17 @@ from torch import Tensor, nn
 
 from spirula.data.classes import Classes
 from spirula.errors import SpirulaError
+from spirula.layers.base import device_of
 from spirula.models import ConvEmbedding, FewShotModel, ResNetEmbedding
 from spirula.models.few_shot import POSES
 from spirula.models.snail import FEW_SHOT
-from spirula.tasks.few_shot.episodes import Indices, distort, draw_episodes, pick_examples
+from spirula.tasks.few_shot.episodes import (
+    Indices,
+    contrastive_loss,
+    distort,
+    draw_episodes,
+    pick_examples,
+)
 from spirula.tasks.few_shot.options import FitFewShot
 from spirula.tasks.few_shot.reading import embed_all
 from spirula.tasks.few_shot.scores import score_episodes
@@ -69,10 +76,10 @@ class MatcherTask:
 
     def _loss(self, random: np.random.Generator, done: float) -> Tensor:
         if done < self.share:
-            examples, shape = self._draw(random, self.batch // 2, 2)
+            examples, _ = self._draw(random, self.batch // 2, 2)
             with mixed_precision(examples.device, self.options.precision):
                 vectors = self.model.embedding(examples)
-            return _nearest_example_loss(F.normalize(vectors.float(), dim=1).unflatten(0, shape))
+            return contrastive_loss(vectors, _SHARPNESS)
         if self.pool is None:
             self.pool = self._embed_pool()
         return self._episode_loss(random, self.pool)
@@ -87,7 +94,7 @@ class MatcherTask:
         counts, choices = self.training.counts, len(self.training.counts) * self.poses
         poses, chosen = np.divmod(random.choice(choices, min(classes, choices), False), len(counts))
         picks = pick_examples(random, counts, chosen, min(size, counts[chosen].min()))
-        examples = self.examples[picks.ravel()].to(next(self.model.snail.parameters()).device)
+        examples = self.examples[picks.ravel()].to(device_of(self.model), non_blocking=True)
         if examples.dim() == 4:
             each = torch.from_numpy(poses.repeat(picks.shape[1]))
             examples = distort(examples / 255, each, self.options.distortion)
@@ -147,15 +154,6 @@ class MatcherTask:
         }
         named = {f"{shots}-shot_error": float(error) for shots, error in errors.items()}
         return {"validation_error": float(np.mean(list(errors.values()))), **named}
-
-
-def _nearest_example_loss(pool: Tensor) -> Tensor:
-    """Each column of pool (classes, size, features) is in turn the support for the others."""
-    classes, size, _ = pool.shape
-    logits = torch.einsum("cif,djf->ijcd", pool, pool) * _SHARPNESS
-    pairs = logits[~torch.eye(size, dtype=torch.bool, device=pool.device)]
-    answers = torch.arange(classes, device=pool.device).repeat(len(pairs))
-    return F.cross_entropy(pairs.flatten(0, 1), answers)
 
 
 def _build(options: FitFewShot, embedding: nn.Module | None, sample: Tensor) -> FewShotModel:

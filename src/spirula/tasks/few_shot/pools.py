@@ -16,7 +16,10 @@ from spirula.models import FewShotClassifier, FewShotRegressor
 from spirula.models.in_context import InContextModel
 from spirula.tasks.few_shot.episodes import Episodes, Indices, draw_episodes, split_rows
 
-_VALUES = 1 << 18  # of the vectors and their products in a batch
+
+def batch_values(device: torch.device) -> int:
+    """How many values to work on at a time. A CPU wants them in its cache, and a GPU few calls."""
+    return 1 << (18 if device.type == "cpu" else 24)
 
 
 class Batch(NamedTuple):
@@ -59,7 +62,7 @@ class Pool:
     def batches(self, drawn: Episodes, device: torch.device) -> Iterator[Batch]:
         """The episodes, a few at a time."""
         rows = drawn.support.shape[1] + drawn.queries.shape[1]
-        size = 1 + _VALUES // (rows * (rows + self.vectors.shape[1]))
+        size = 1 + batch_values(device) // (rows * (rows + self.vectors.shape[1]))
         for start in range(0, len(drawn.support), size):
             yield self.gather(Episodes(*(part[start : start + size] for part in drawn)), device)
 

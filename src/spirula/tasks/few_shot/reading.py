@@ -16,15 +16,17 @@ from spirula.data.classes import Classes, group_classes, holds_vectors, read_cla
 from spirula.data.in_memory import Source, as_source
 from spirula.data.sequences import Example, read_examples
 from spirula.errors import SpirulaError
+from spirula.layers.base import device_of
 from spirula.models.few_shot import EpisodeModel
 from spirula.models.folder import Location
 from spirula.models.sequence_embedding import SequenceEmbedding
 from spirula.tasks.few_shot.options import FitFewShot
+from spirula.tasks.few_shot.pools import batch_values
 
 # It takes a path, a list of the classes to read, and those read before, which they must be like.
 Reader = Callable[[Source, Path | None, Classes | None], Classes]
 
-_VALUES, _FEWEST, _QUERIES = 1 << 18, 8, 256  # through the embedding at a time
+_FEWEST, _QUERIES = 8, 256  # through the embedding at a time
 
 
 def reader_of_images(options: FitFewShot, size: int, channels: int | None = None) -> Reader:
@@ -119,15 +121,19 @@ def queries_for(model: EpisodeModel, path: Source) -> Iterator[tuple[list[str], 
 
 def _check_kind(model: EpisodeModel, data: Source) -> None:
     takes_vectors = len(model.example_shape) == 1
+    if isinstance(data, Path) and not data.exists():
+        raise SpirulaError(f"{data} does not exist.")
     if takes_vectors != holds_vectors(data):
         wanted = "vectors, in memory or in an .npz file" if takes_vectors else "images"
         raise SpirulaError(f"This model takes {wanted}, and {data} is not that.")
 
 
-def in_batches(examples: Tensor) -> tuple[Tensor, ...]:
-    return torch.split(examples, max(_FEWEST, 1 + _VALUES // examples[0].numel()))
+def in_batches(examples: Tensor, device: torch.device) -> tuple[Tensor, ...]:
+    """The parts in which to embed examples. A network makes each up to 64 times as large."""
+    values = min(batch_values(device), 1 << 21)
+    return torch.split(examples, max(_FEWEST, 1 + values // examples[0].numel()))
 
 
 @torch.no_grad()
-def embed_all(model: EpisodeModel, examples: NDArray[Any]) -> Tensor:
-    return torch.cat([model.embed(batch) for batch in in_batches(torch.from_numpy(examples))])
+def embed_all(model: EpisodeModel, examples: NDArray[Any] | Tensor) -> Tensor:
+    return torch.cat([*map(model.embed, in_batches(torch.as_tensor(examples), device_of(model)))])

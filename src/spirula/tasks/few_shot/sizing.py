@@ -143,5 +143,5 @@ def learning_classes(options: FitFewShot, backbone: str | None = None) -> Learni
 
 def _features(embedding: PretrainedEmbedding, images: Tensor, options: FitFewShot) -> Tensor:
     device = choose_device(options.device)
-    batches = progress_bar(options, in_batches(images), "Embedding ")
+    batches = progress_bar(options, in_batches(images, device), "Embedding ")
     return torch.cat([embedding(batch.to(device) / 255).cpu() for batch in batches])
