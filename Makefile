@@ -6,7 +6,7 @@ HOSTS := g++ clang lld pkg-config lv2-dev lilv-utils gcc-arm-none-eabi libnewlib
 	qemu-system-arm wasi-libc libclang-rt-dev-wasm32 $(if $(shell command -v node),,nodejs)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test hosts test-arm bench gpu-check
+.PHONY: demo test docs hosts test-arm bench gpu-check
 
 demo: .venv/.ready
 	$(BIN)/spirula demo
@@ -17,6 +17,12 @@ test: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
+
+# The manual as a site, in build/site. A broken link or anchor, or a page that is left out, fails it.
+docs: .venv/.ready
+	$(BIN)/pip install -q -c constraints.txt -e ".[docs]"
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/site
+	cp build/site/README.html build/site/index.html
 
 # Exported C in an LV2 host, on an emulated Cortex-M4F, under Node and through ctypes. It needs
 # Debian's apt. MODEL is an audio model's folder; by default, the checks make their own.

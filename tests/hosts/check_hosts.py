@@ -15,6 +15,7 @@ import torch
 from helpers import assert_near, spirula, trained
 from modules import FUSED, Of, amplifier
 from torch import nn
+from walkthroughs import follow
 
 from spirula import LanguageModel, export_c, export_lv2, load, save
 
@@ -95,6 +96,16 @@ def test_cortex_m4f(amp, block):
     assert stack <= c_programs.stated("model.h", "STACK_BYTES")
     print(f"\nCortex-M4F, {block} a call: {flash} bytes of flash, {state} of state, ", end="")
     print(f"{stack} of stack, {(done.stdout + done.stderr).strip()}")
+
+
+def test_the_walkthroughs_reach_their_hosts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow("rig", "--steps 100")
+    assert "tank_process" in shell("arm-none-eabi-nm tank.o").stdout
+    follow("amplifier", "--steps 100")
+    hosted, ran = (soundfile.read(f"test-{name}.wav")[0] for name in ("plugin", "model"))
+    latency = load("amp").delay
+    assert_near(hosted[:-latency], ran[latency:], 1e-4)
 
 
 def test_webassembly(amp):

@@ -50,11 +50,20 @@ def read_classes(
     turns: bool = True,
     fewest: int = 1,
 ) -> Classes:
-    """Read a folder or zip with a folder of images for each class, or an .npz of `x` and `y`.
+    """Read examples that are grouped by class.
 
-    `channels=None` is 1 if every image is stored as grey, and otherwise 3. `split` lists the
-    classes to read; with `turns=False`, its rotations are ignored. Every class must have at least
-    `fewest` examples. In memory, the data is a pair of vectors or images and their labels.
+    Args:
+        path: A folder or zip with a folder of images for each class, or an .npz of `x` and `y`.
+            In memory, it is a pair of vectors or images and their labels.
+        size: The side of the square to which each image is resized.
+        channels: 1 or 3. By default it is 1 if every image is stored as grey, and otherwise 3.
+        split: A text file that lists the classes to read. The default is all of them.
+        turns: Whether to apply the rotations that `split` names.
+        fewest: The number of examples that every class must have.
+
+    Returns:
+        An object with the sorted class `names`, the `counts` of their examples, and the `examples`:
+        uint8 of shape (examples, channels, size, size), or float32 of shape (examples, features).
     """
     if isinstance(path, InMemory):
         labels = unpack(path, labelled=True).labels
@@ -93,9 +102,16 @@ def read_classes(
 def read_queries(
     path: Source, *, size: int, channels: int, batch: int = 256
 ) -> Iterator[tuple[list[str], NDArray[Any]]]:
-    """Yield batches of names and examples from an image, a folder, a zip or an .npz of `x`.
+    """Read unlabelled examples in batches. A bad file raises when reading reaches it.
 
-    Examples are shaped as in `Classes`. A fault is raised when reading reaches it.
+    Args:
+        path: An image, a folder or zip of images, or an .npz with an array `x`.
+        size: The side of the square to which each image is resized.
+        channels: 1 for grey, or 3 for colour.
+        batch: The largest number of examples in a batch.
+
+    Yields:
+        The names of a batch, and its examples in the shape that `read_classes` gives.
     """
     check_count("batch", batch)
     if isinstance(path, InMemory) or holds_vectors(path):

@@ -23,7 +23,16 @@ MAX_PIXELS, MAX_SIZE = 80_000_000, 2048
 
 
 def prepare_image(image: Image.Image | File, *, size: int, channels: int) -> NDArray[np.uint8]:
-    """Return the whole image, upright and on white, resized to (channels, size, size)."""
+    """Turn an image upright, lay it on white, and resize the whole of it to a square.
+
+    Args:
+        image: A Pillow image, or an image file.
+        size: The side of the square.
+        channels: 1 for grey, or 3 for colour.
+
+    Returns:
+        A uint8 array of shape (channels, size, size).
+    """
     check_shape(size, channels)
     if isinstance(image, Image.Image):
         with _image_errors(getattr(image, "filename", "") or "The image"):

@@ -46,10 +46,19 @@ def write_blocks(
     overwrite: bool = False,
     source: Path | None = None,
 ) -> int:
-    """Write (time, len(names)) blocks to a table or an audio file, and return the row count.
+    """Write blocks of samples to a table or an audio file, which appears whole or not at all.
 
-    `source` is what the blocks are made from. A pipe cannot be read again, so its blocks are
-    written as they come, and stay whatever happens. Otherwise the file appears whole or not at all.
+    Args:
+        path: A .csv, .tsv, .wav or .flac file.
+        names: The name of each channel.
+        blocks: Arrays of shape (time, channels).
+        sample_rate: The rate in hertz, which an audio file needs.
+        overwrite: Whether to replace the file if it exists.
+        source: The input that the blocks are made from. If it is a pipe, which cannot be read
+            again, blocks are written as they come, and are kept even after an error.
+
+    Returns:
+        The number of rows written.
     """
     suffix, sources, channels = path.suffix.lower(), [source] if source else [], len(names)
     blocks = _check_shapes(path, blocks, channels)

@@ -88,9 +88,16 @@ def open_record(
 def read_blocks(
     path: Path, columns: Sequence[str] | None, rows: slice = slice(None), block_rows: int = 16384
 ) -> Iterator[Block]:
-    """Yield finite (time, channels) blocks, all but the last of exactly `block_rows` rows.
+    """Read a file in blocks, in constant memory. A bad value raises when reading reaches it.
 
-    `columns` is None for audio, which has no names. A fault is raised when reading reaches it.
+    Args:
+        path: A table, a file of arrays, or an audio file.
+        columns: The names of the columns or arrays to read, or None for audio.
+        rows: The data rows to read, counted from 0.
+        block_rows: The number of rows in every block but the last.
+
+    Yields:
+        Finite float64 arrays of shape (time, channels).
     """
     check_count("block_rows", block_rows)
     _check_file(path)
@@ -104,9 +111,15 @@ def read_blocks(
 
 
 def read_record(path: Path, columns: Sequence[str] | None, rows: slice = slice(None)) -> Block:
-    """Return the chosen rows and columns as one (time, channels) array of at most 1 GiB.
+    """Read a file into one array. The rows come as they stand, whatever a time column says.
 
-    The rows come as they stand in the file, whatever a time column says.
+    Args:
+        path: A table, a file of arrays, or an audio file.
+        columns: The names of the columns or arrays to read, or None for audio.
+        rows: The data rows to read, counted from 0.
+
+    Returns:
+        A finite float64 array of shape (time, channels), of at most 1 GiB.
     """
     with open_record(path, columns, rows) as record:
         check_size(path, expected_bytes(record, rows))

@@ -25,7 +25,14 @@ def write_listops(
     lengths: tuple[int, int] = (500, 2_000),
     seed: int = 0,
 ) -> None:
-    """Write the training, validation and test files. No expression appears twice."""
+    """Generate the ListOps task of the Long Range Arena. No expression appears twice.
+
+    Args:
+        folder: Where to write the training, validation and test files.
+        counts: The number of expressions in each of the three.
+        lengths: The bounds, both exclusive, on the number of tokens in an expression.
+        seed: The random seed.
+    """
     draw, seen = random.Random(seed), set[int]()
     for name, count in zip(FILES.values(), counts, strict=True):
         with atomic_path(folder / name) as path, path.open("w", encoding="utf-8") as file:
