@@ -28,6 +28,7 @@ LEVELS = [
     "environments",
     "training",
     "tasks",
+    "estimators",
     "cli",
 ]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -71,7 +72,12 @@ def test_what_is_imported_is_declared():
     texts = (path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     pattern = re.compile(r"^ *(?:import (\w+)|from (\w+)[\w.]* import )", re.MULTILINE)
     imported = {a or b for text in texts for a, b in pattern.findall(text)}
-    others = {"spirula", "PIL", "triton"}  # PIL is pillow, and Triton comes with torch
+    others = {
+        "spirula",
+        "PIL",
+        "sklearn",
+        "triton",
+    }  # two have other names, and torch brings Triton
     assert not imported - sys.stdlib_module_names - others - declared.keys()
 
 

@@ -222,7 +222,9 @@ def _outline(source: object, name: str, value: object) -> NDArray[Any]:
     if value.size == 0:
         raise SpirulaError(f"{where} is empty.")
     if value.size == 1:
-        raise SpirulaError(f"{where} is a single number, not a series.")
+        if isinstance(source, Path) or not value.ndim:
+            raise SpirulaError(f"{where} is a single number, not a series.")
+        return value.reshape(1)
     if value.squeeze().ndim == 1 or (value.ndim > 2 and value.shape[0] == 1):
         value = value.squeeze()
     if value.ndim > 3:

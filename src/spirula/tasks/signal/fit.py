@@ -23,6 +23,12 @@ _FEW_STEPS, _SHORT_RUN, _FEW_ROWS = 500, 100, 1000
 _log = logging.getLogger("spirula")
 
 
+class NoBetterThanConstant(SpirulaError):
+    """A fit ended with a model that has learned nothing. That model is the attribute `model`."""
+
+    model: SignalModel
+
+
 def fit_signal(data: Any, target: Any = None, **settings: Any) -> SignalModel:
     """Fit a model of a dynamic system to its measured inputs and outputs.
 
@@ -41,7 +47,8 @@ def fit_signal(data: Any, target: Any = None, **settings: Any) -> SignalModel:
         data's units. Its scores are printed unless `quiet` is set.
 
     Raises:
-        SpirulaError: For bad input, or if the model is no better than a constant.
+        SpirulaError: For bad input, or if the model is no better than a constant. The error's
+            attribute `model` then holds it.
 
     Example:
         >>> import numpy as np
@@ -66,11 +73,13 @@ def fit_signal(data: Any, target: Any = None, **settings: Any) -> SignalModel:
     failed = [name for name in scores.names if not verdict.beats_constant(figures, name)]
     if failed == scores.names:
         kept = f" It is kept in {options.out}." if options.out else ""
-        raise SpirulaError(
+        error = NoBetterThanConstant(
             f"The model does not beat a constant: its RMSE on the validation rows is "
             f"{figures['rmse']:.4g}, against {figures['baselines']['constant']['rmse']:.4g}."
             f"{kept} Likely causes: {'; '.join(_causes(record, options))}."
         )
+        error.model = model
+        raise error
     if failed:
         _log.warning(f"The model does not beat a constant for {listed(failed)}.")
     return model

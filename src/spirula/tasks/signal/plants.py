@@ -8,13 +8,14 @@ import numpy as np
 import scipy.optimize
 import torch
 
+from spirula.errors import SpirulaError
 from spirula.models import SignalModel
 from spirula.models.plant import Plant, curved
 from spirula.ops import Array
 from spirula.tasks.signal import linear
 from spirula.tasks.signal.equation import Equation, Piece, all_misses, on_one_thread
 from spirula.tasks.signal.feedback import fit_feedback
-from spirula.tasks.signal.runs import Runs
+from spirula.tasks.signal.runs import Run, Runs
 
 _REACH = 2.0  # times the largest v on the record; further out, a loop's curve is flat
 _AUDIO_MEMORY = 0.025  # seconds
@@ -38,6 +39,21 @@ def fit_plants(runs: Runs, dead_time: int | None, **description: Any) -> list[Si
             if any(len(equation.c) for equation in equations):
                 models.append(_model(own, found, equations, description))
     return models
+
+
+def fit_static_gain(runs: Sequence[Run], **description: Any) -> SignalModel:
+    """A linear model without memory, by least squares, for a record too short to show dynamics."""
+    x, y = map(np.concatenate, zip(*runs, strict=True))
+    if not (known := np.isfinite(x).all(1) & np.isfinite(y).all(1)).any():
+        raise SpirulaError("Every row has a gap (NaN), so there is nothing to fit.")
+    plant = Plant(x.shape[1], y.shape[1], 1, False, False)
+    model = SignalModel(x.shape[1], y.shape[1], members=0, plant=plant, **description)
+    scaled = []
+    for scaling, values in ((model.input_scaling, x[known]), (model.target_scaling, y[known])):
+        scaling.fit(torch.from_numpy(values))
+        scaled.append(scaling(torch.from_numpy(values)).numpy())
+    plant.response.b[:, 0] = torch.from_numpy(np.linalg.lstsq(scaled[0], scaled[1])[0]).flatten()
+    return model.eval()
 
 
 def _model(
