@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from spirula.tasks.few_shot.learner import Learner
     from spirula.tasks.policy.agent import Agent
 
+__version__ = "0.3.0"
 __all__ = [
     "RTF",
     "SNAIL",

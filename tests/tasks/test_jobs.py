@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import printed_json, spirula
 
-from spirula import SignalModel, save, tasks
+from spirula import SignalModel, __version__, save, tasks
 from spirula.tasks.jobs import find_jobs
 
 
@@ -47,7 +47,7 @@ def test_a_new_folder_is_a_new_job_and_keeps_its_highest_accuracy(capsys):
     assert tasks.evaluate_sign(model, "numbers.txt")["accuracy"] == 1
     assert {"FitSign", "run_sign", "generate", "inspect_model"} < set(tasks.__all__)
     assert "Learn to tell positive numbers" in help_of("fit", capsys)
-    assert "sign: Leave out numbers this near to zero." in help_of("eval", capsys)
+    assert "(sign) Leave out numbers this near to zero." in help_of("eval", capsys)
 
     save(SignalModel(1, 1, blocks=1), "signal")
     for line, message in [
@@ -58,6 +58,25 @@ def test_a_new_folder_is_a_new_job_and_keeps_its_highest_accuracy(capsys):
     ]:
         assert spirula(line) == 1
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command", ["eval", "run", "inspect", *(f"fit {x.name}" for x in find_jobs().values())]
+)
+def test_help_lists_the_everyday_flags_first_and_shows_no_python_types(command, capsys):
+    text = help_of(command, capsys)
+    everyday, advanced = text.split("advanced options")
+    assert "None" not in text
+    assert "--out" in everyday or command == "eval"
+    assert ("--track" if command.startswith("fit") else "--stacked") in advanced
+    for job in find_jobs().values():  # a misspelt name would hide a flag in silence
+        for flags in (x.flags for x in (job.fit, job.eval, job.run) if not isinstance(x, str)):
+            assert set(flags.everyday) <= set(flags.__dataclass_fields__)
+
+
+def test_the_version(capsys):
+    assert spirula("--version") == 0
+    assert capsys.readouterr().out == f"spirula {__version__}\n"
 
 
 def test_help_does_not_load_torch():

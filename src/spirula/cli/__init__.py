@@ -11,37 +11,52 @@ from contextlib import contextmanager
 
 import tyro
 
+from spirula import __version__
 from spirula.cli import commands
 from spirula.errors import SpirulaError
+from spirula.training.options import Training
+
+_DESCRIPTION = """Train sequence models in parallel, and run them as exact, real-time streams.
+
+Run spirula COMMAND --help for a command's options, or spirula --version for the version."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Bad input gets a message, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # labels and sampled text may be in any script
         sys.stdout.reconfigure(errors="backslashreplace")
-    if arguments is None:  # the process is the command's own
+    if arguments is None:  # this process runs only the command
         _collect_less()
+    if list(sys.argv[1:] if arguments is None else arguments) == ["--version"]:
+        print(f"spirula {__version__}")
+        return 0
     command = None
     try:
-        command = tyro.cli(
+        parsed = tyro.cli(
             commands.all_commands(),
             args=arguments,
             prog="spirula",
-            description="Sequence models that train in parallel and run as an exact stream.",
+            description=_DESCRIPTION,
             config=(
                 tyro.conf.OmitSubcommandPrefixes,
                 tyro.conf.OmitArgPrefixes,
                 tyro.conf.FlagCreatePairsOff,
+                tyro.conf.DisallowNone,
             ),
         )
-        is_quiet = isinstance(command, commands.Fit) and command.job.quiet
+        command = commands.command_in(parsed)
+        is_quiet = isinstance(command, Training) and command.quiet
         with _showing_log(not is_quiet and os.environ.get("RANK", "0") == "0"):
             commands.execute(command)
-    except BrokenPipeError:  # the reader has had enough; nothing may be flushed to it at exit
+    except BrokenPipeError:  # the reader closed the pipe, so nothing may be flushed to it at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
-        advice = " The fit can go on with --resume." if isinstance(command, commands.Fit) else ""
+        advice = (
+            " To continue the fit, run it again with --resume."
+            if isinstance(command, Training)
+            else ""
+        )
         print(f"spirula: interrupted.{advice}", file=sys.stderr)
         return 130
     except Exception as error:
@@ -53,14 +68,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _collect_less() -> None:
-    """Torch's modules hold many objects that never die. Searching them would take a second."""
+    """Skip full garbage collections, which take a second once torch is imported."""
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 1000)
     atexit.register(gc.freeze)
 
 
 def _explain(error: Exception) -> str | None:
-    """The message for an error that the input or the machine caused. A bug has none."""
+    """Return a message if the input or the machine caused the error, and None for a bug."""
     torch = sys.modules.get("torch")
     if torch and isinstance(error, torch.OutOfMemoryError):
         return "The GPU ran out of memory. Use a smaller batch, model or length, or --device cpu."

@@ -1,4 +1,4 @@
-"""The commands. Those of the jobs come from their records. Torch loads only to execute one."""
+"""The commands, most of which come from the jobs' records. Torch is imported only to run one."""
 
 import json
 import operator
@@ -7,13 +7,15 @@ import shlex
 from dataclasses import dataclass, make_dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from tyro.conf import subcommand
 
 from spirula.cli.flags import merge_flags, narrow_flags
+from spirula.cli.help import grouped, ungrouped
 from spirula.errors import SpirulaError
 from spirula.tasks.jobs import Command, Eval, Inspect, Job, OnModel, Run, find_jobs, job_of
+from spirula.training.options import Training
 
 # For each suffix: the public function that writes it, and the flags that only it takes.
 EXPORTS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -27,8 +29,10 @@ EXPORTS: dict[str, tuple[str, tuple[str, ...]]] = {
 class Demo:
     """Fit and stream a simulated resonator, in well under a minute."""
 
+    everyday: ClassVar[tuple[str, ...]] = "out", "steps"
+
     out: Path | None = None
-    """A new folder for the results. By default, spirula-demo-1, -2 and so on."""
+    """Write the results to this new folder. The default is spirula-demo-1, -2 and so on."""
     steps: int = 2500
     """Train for this many steps."""
 
@@ -47,30 +51,17 @@ class Demo:
 
 
 @dataclass
-class Fit:
-    """Train a model and save it to a folder."""
-
-    job: Any
-
-    def execute(self) -> None:
-        job = next(job for job in find_jobs().values() if job.fit.flags is type(self.job))
-        if self.job.out is None:
-            raise SpirulaError("Name a folder for the model with --out.")
-        job.load(job.fit)(self.job)
-        if not self.job.quiet and os.environ.get("RANK", "0") == "0":
-            print(f"Saved the model to {self.job.out}")
-
-
-@dataclass
 class Export(OnModel):
-    """Write a model's stream to a file that runs without Python."""
+    """Export a model as C, an LV2 plug-in or ONNX, which run without Python."""
+
+    everyday = "out", "overwrite"
 
     out: Path
-    """A new name, whose suffix picks the format: .c (with its .h), .lv2 (a folder) or .onnx."""
+    """Write to this path. Its suffix sets the format: .c (with a .h), .lv2 (a folder) or .onnx."""
     sample_rate: float | None = None
-    """.c and .lv2: the rate in hertz, for a model that does not know its own."""
+    """For .c and .lv2, set the sample rate in hertz if the model does not store one."""
     block: int | None = None
-    """.onnx: fix the number of steps in each call. By default any number will do."""
+    """For .onnx, fix the number of steps in each call. By default, any number is accepted."""
     overwrite: bool = False
     """Replace the file if it exists."""
 
@@ -94,14 +85,26 @@ class Export(OnModel):
 
 def all_commands() -> Any:
     """The type that the command line is parsed into."""
-    jobs = find_jobs().values()
-    fits = reduce(operator.or_, (Annotated[job.fit.flags, subcommand(job.name)] for job in jobs))
-    fit = make_dataclass("Fit", [("job", fits)], bases=(Fit,), namespace={"__doc__": Fit.__doc__})
-    return Demo | fit | _merged(Eval) | _merged(Run) | _merged(Inspect) | Export
+    fits = [
+        # Only Python can do without a folder.
+        Annotated[grouped(job.fit.flags, required={"out": Path}), subcommand(job.name)]
+        for job in find_jobs().values()
+    ]
+    namespace = {"__doc__": "Train a model, and save it in a folder."}
+    fit = make_dataclass("Fit", [("job", reduce(operator.or_, fits))], namespace=namespace)
+    others = _merged(Eval), _merged(Run), _merged(Inspect), Export
+    return reduce(operator.or_, [grouped(Demo), fit, *map(grouped, others)])
+
+
+def command_in(parsed: Any) -> Any:
+    """The command that was parsed into `all_commands()`. For a fit, it is the job's options."""
+    return ungrouped(getattr(parsed, "job", parsed))
 
 
 def execute(command: Any) -> None:
     match command:
+        case Training():
+            _fit(command)
         case Eval():
             _evaluate(command)
         case Run():
@@ -126,10 +129,17 @@ def _open(folder: Path, device: str = "cpu") -> tuple[Any, Job | None]:
     return model, job_of(model)
 
 
+def _fit(options: Training) -> None:
+    job = next(job for job in find_jobs().values() if job.fit.flags is type(options))
+    job.load(job.fit)(options)
+    if not options.quiet and os.environ.get("RANK", "0") == "0":
+        print(f"Saved the model to {options.out}")
+
+
 def _evaluate(merged: Eval) -> None:
     model, job = _open(merged.model, merged.device)
     if job is None:
-        raise SpirulaError(f"{merged.model} is a {type(model).__name__}, not made by a fit.")
+        raise SpirulaError(f"{merged.model} is a {type(model).__name__}, which no fit makes.")
     flags = narrow_flags(merged, job.eval.flags, model)
     figures = flags.call(job.load(job.eval), model)
     print(json.dumps(figures) if flags.json else flags.summarise(figures))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from tyro.conf import Positional
 
@@ -26,8 +26,10 @@ Flags = TypeVar("Flags", covariant=True)
 class OnModel:
     """The flags of a command on a saved model. A job adds its own in a subclass of the command."""
 
+    everyday: ClassVar[tuple[str, ...]] = ()  # the flags that `--help` lists first
+
     model: Positional[Path]
-    """The model's folder."""
+    """The folder of the model."""
 
     def own_flags(self) -> dict[str, Any]:
         """The job's flags, by name. Those that are None are left to its function's defaults."""
@@ -39,19 +41,21 @@ class OnModel:
 @dataclass(kw_only=True)
 class _OnDevice(OnModel):
     device: str = "cpu"
-    """cpu, cuda, cuda:1, ..., or auto for CUDA where there is one."""
+    """Run on this device: cpu, cuda, cuda:1 and so on, or auto for CUDA if it is available."""
 
 
 @dataclass
 class Eval(_OnDevice):
     """Score a model on data."""
 
+    everyday: ClassVar[tuple[str, ...]] = ("json",)
+
     data: Positional[str]
-    """Data of the kind that it was fitted on, or an environment."""
+    """Data of the kind that the model was fitted on, or an environment for a policy."""
     json: bool = False
-    """Print the figures as JSON."""
+    """Print the results as JSON."""
     overwrite: bool = False
-    """Replace the plot, where there is one, if it exists."""
+    """Replace the plot if it exists. Only a policy's evaluation draws one."""
 
     def call(self, evaluate: Callable[..., Figures], model: Any) -> Figures:
         return evaluate(model, self.data, **self.own_flags())
@@ -65,16 +69,19 @@ class Eval(_OnDevice):
 class Run(_OnDevice):
     """Stream inputs through a model, in constant memory, or sample text from it."""
 
+    everyday: ClassVar[tuple[str, ...]] = "out", "overwrite"
+
     data: Positional[Path | None] = None
-    """The inputs, or - for a pipe. For a few-shot model, a table of tasks or the queries."""
+    """The inputs, or - for standard input. A few-shot model takes a table of tasks, or queries."""
     out: Path | None = None
-    """A new .csv, .tsv, .wav or .flac file, or - for a pipe: the default for pipes and text."""
+    """Write to this new .csv, .tsv, .wav or .flac file, or to standard output with -. Piped input
+    and sampled text go to standard output by default."""
     overwrite: bool = False
     """Replace the output file if it exists."""
 
     def call(self, run: Callable[..., Any], model: Any) -> None:
         if self.data is None:
-            raise SpirulaError("Name the inputs after the model.")
+            raise SpirulaError("Give the input file after the model's folder.")
         if self.out is None and self.data != PIPE:
             raise SpirulaError("Name a file to write with --out.")
         out = self.out or PIPE
@@ -85,21 +92,26 @@ class Run(_OnDevice):
 
 @dataclass
 class Inspect(OnModel):
-    """Print a model's size, memory and stability, and draw what it has learned."""
+    """Print a model's size, memory and stability, and plot what it has learned."""
+
+    everyday: ClassVar[tuple[str, ...]] = "out", "json", "overwrite"
 
     data: Positional[Path | None] = None
-    """Data to show the model at work on."""
+    """Data on which to plot the model's predictions."""
     out: Path | None = None
-    """A new .png, .svg or .pdf file. By default, the model's name with .png."""
+    """Write the plot to this new .png, .svg or .pdf file. The default is MODEL.png."""
     json: bool = False
-    """Print the figures as JSON."""
+    """Print the results as JSON."""
     overwrite: bool = False
-    """Replace the picture if it exists."""
+    """Replace the plot if it exists."""
 
 
 @dataclass(frozen=True)
 class Command(Generic[Flags]):
-    """A dataclass of flags, and the function that they go to, as "module.name" in the folder."""
+    """A dataclass of flags, and the function that takes them, as "module.name" in the folder.
+
+    Each field's docstring is its help. The class lists its most used fields in `everyday`.
+    """
 
     flags: type[Flags]
     function: str

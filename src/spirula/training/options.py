@@ -29,24 +29,29 @@ else:
 
 @dataclass(kw_only=True)
 class Training:
-    everyday: ClassVar[tuple[str, ...]] = ()  # the job's own options that `--help` lists first
+    """The options of every fit. Each field's docstring is the help of its flag."""
+
+    # `--help` lists these first. A subclass names only those of its own options that join them.
+    everyday: ClassVar[tuple[str, ...]] = (
+        *("out", "steps", "minutes", "seed", "device", "resume", "quiet"),
+    )
 
     out: Path | None = None
-    """The folder to save the model in. In Python, nothing is written without it."""
+    """Save the model, its metrics and a checkpoint in this new folder."""
     steps: int | None = None
-    """Train for this many steps."""
+    """Train for this many steps. The default depends on the data."""
     minutes: float | None = None
-    """Train for this long instead."""
+    """Train for this many minutes instead."""
     seed: int = 0
-    """With the same steps and threads, the same seed gives the same model."""
+    """Seed the random numbers. With the same steps and threads, a seed gives the same model."""
     device: str = "auto"
-    """cpu, cuda, cuda:1, ..., or auto for CUDA where there is one."""
+    """Train on this device: cpu, cuda, cuda:1 and so on, or auto for CUDA if it is available."""
     resume: bool = False
-    """Go on from the last checkpoint in the output folder, if the run got that far."""
+    """Continue from the last checkpoint in the output folder, or start if there is none."""
     track: tuple[str, ...] = ()
-    """Also send the figures to these trackers of Accelerate's, such as tensorboard or wandb."""
+    """Also log the metrics to these Accelerate trackers, such as tensorboard or wandb."""
     quiet: bool = False
-    """Show no progress."""
+    """Do not show progress."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.out, str | os.PathLike | None):
@@ -64,7 +69,7 @@ class Training:
         return replace(data, **options)
 
     def filled_from(self, presets: Mapping[Any, Settings], name: str | None) -> Self:
-        """A copy in which the preset of this name fills in the options that are None."""
+        """Return a copy in which the named preset fills in the options that are None."""
         if name not in presets:
             check_choice("preset", name, [key for key in presets if key])
         unset = {key: value for key, value in presets[name].items() if getattr(self, key) is None}
@@ -87,30 +92,31 @@ class Training:
 
 @dataclass(kw_only=True)
 class StackTraining(Training):
-    """What the classifier and the language model share. None is the preset's or a fitting value."""
+    """Options that the classifier and the language model share. None leaves one to the fit."""
 
     epochs: float | None = None
-    """Train for this many passes over the data instead."""
+    """Train for this many passes over the data, in the place of steps or minutes."""
     width: int | None = None
-    """Channels in each block."""
+    """The number of channels in each block."""
     blocks: int | None = None
-    """Residual blocks."""
+    """The number of residual blocks."""
     state_size: int | None = None
     """The order of each filter."""
     constraint: Constraint = "stable"
-    """How the filters are kept stable. none is the paper's, and may not stream."""
+    """How the filters are kept stable. With none, as in the RTF paper, a model may not stream."""
     dropout: float | None = None
-    """The chance that training drops a value."""
+    """The dropout probability."""
     batch_size: int | None = None
-    """Sequences in a step, shared among all processes."""
+    """The number of sequences in a step, over all processes."""
     optimizer: Optimizer | None = None
-    """soap needs far fewer steps on small models."""
+    """The optimiser. On small models, SOAP needs far fewer steps than AdamW."""
     learning_rate: float | None = None
-    """The highest rate, reached after the warm-up."""
+    """The peak learning rate, which is reached after the warm-up."""
     weight_decay: float | None = None
-    """Weight decay for the matrices."""
+    """The weight decay of the weight matrices."""
     precision: Precision = "auto"
-    """The type of products in training. auto is bfloat16 for wide models, where it is native."""
+    """The precision of matrix products in training. With auto, it is bfloat16 for wide models
+    on hardware that supports it."""
 
     def check(self) -> None:
         super().check()

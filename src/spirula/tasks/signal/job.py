@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from tyro.conf import Positional
 
@@ -13,28 +13,31 @@ from spirula.tasks.signal.verdict import tabulate
 
 @dataclass(kw_only=True)
 class _Reading:
+    everyday: ClassVar[tuple[str, ...]] = "input", "target", "rows"
+
     input: tuple[str, ...] = ()
-    """The input's columns, if they have other names here."""
+    """The names of the input columns, if they differ from those in the fit."""
     target: tuple[str, ...] = ()
-    """The target's columns, if they have other names here, or its audio files or their folder."""
+    """The names of the output columns, if they differ. For audio, give the output's files."""
     rows: str | None = None
-    """Use only rows A:B of each file, counted from 0 below the header, without B."""
+    """Use only rows A:B of each file. They count from 0 below the header, and B is excluded."""
     time: str | None = None
-    """The time column, if it is not found by its name. none ignores it."""
+    """The name of the time column, or none to ignore it. Usual names are recognised by default."""
     missing: tuple[float | str, ...] = ()
-    """Numbers or words that mark a gap, besides those that the fit met."""
+    """Numbers or words that mark a missing value, besides those found in the fit."""
     delay: int | None = None
-    """The rows by which the target is late or, if negative, early. By default, as in the fit."""
+    """The number of rows by which the output lags the input. The default is the fit's."""
     stacked: Literal["runs", "channels"] | None = None
-    """What lies along the shorter axis of 2-D arrays."""
+    """Whether the shorter axis of a 2-D array holds runs or channels."""
 
 
 @dataclass(kw_only=True)
 class EvalSignal(_Reading, Eval):
     more_data: Positional[tuple[str, ...]] = ()
-    """More files or folders of runs."""
+    """More files or folders, each with further runs."""
     warmup: int | None = None
-    """This many outputs of each run set its initial state, and are not scored. By default 50."""
+    """Estimate each run's initial state from this many outputs, which are not scored. The
+    default is 50."""
 
     def call(self, evaluate: Callable[..., Figures], model: Any) -> Figures:
         flags = self.own_flags()
@@ -47,7 +50,7 @@ class EvalSignal(_Reading, Eval):
 @dataclass(kw_only=True)
 class RunSignal(_Reading, Run):
     warmup: int | None = None
-    """Start each run from this many of its measured outputs, and not from rest."""
+    """Estimate each run's initial state from this many outputs. By default, it starts at rest."""
     raw: Literal["f32le", "s16le"] | None = None
     """Pipes carry interleaved samples in this format, not rows of text."""
 
@@ -55,7 +58,7 @@ class RunSignal(_Reading, Run):
 @dataclass(kw_only=True)
 class InspectSignal(_Reading, Inspect):
     warmup: int | None = None
-    """This many outputs of each run set its initial state. By default 50."""
+    """Estimate each run's initial state from this many outputs. The default is 50."""
 
 
 JOB = Job(

@@ -23,44 +23,49 @@ else:
 
 @dataclass
 class FitSignal(Training):
-    """Learn a system's outputs from its inputs."""
+    """Learn a dynamic system's outputs from its inputs.
+
+    The network's size and the training settings follow from the data unless you set them.
+    """
+
+    everyday = "input", "target", "rows", "time", "missing"
 
     data: Positional[Data]
-    """Tables, .mat or .npz files, or the input's audio files; or folders of them."""
+    """The records: tables, .mat or .npz files, or audio files of the input; or folders of them."""
     input: tuple[str, ...] = ()
-    """The input's columns or arrays. Leave out for audio."""
+    """The names of the input columns or arrays. Audio needs none."""
     target: Target = ()
-    """The target's columns or arrays, or its audio files or their folder."""
+    """The names of the output columns or arrays. For audio, give the output's files or folder."""
     rows: str = ":"
-    """Use only rows A:B of each file, counted from 0 below the header, without B."""
+    """Use only rows A:B of each file. They count from 0 below the header, and B is excluded."""
     validation: float | None = None
-    """The share of those rows that picks the best model, in stretches. By default 0.1."""
+    """The fraction of the rows that is held out to select the best model. The default is 0.1."""
     width: int | None = None
-    """Channels in each block. This option and those below follow from the data by default."""
+    """The number of channels in each block."""
     blocks: int | None = None
-    """Residual blocks."""
+    """The number of residual blocks."""
     state_size: int | None = None
     """The order of each filter."""
     members: int | None = None
-    """Networks to train in turn and average."""
+    """Train an ensemble of this many networks, and average their outputs."""
     window: int | None = None
-    """Rows in a training example. It should outlast the system's memory."""
+    """The number of rows in a training sequence. It should exceed the system's memory."""
     batch_size: int | None = None
-    """Windows in a step."""
+    """The number of sequences in a training step."""
     learning_rate: float | None = None
-    """The highest rate, reached after the warm-up."""
+    """The peak learning rate, which is reached after the warm-up."""
     ceiling: float | None = None
-    """How sharp a resonance may become, up to 12."""
+    """The filters' stability bound, up to 12. A higher one allows sharper resonances."""
     time: str | None = None
-    """The time column, if it is not found by its name. none ignores it."""
+    """The name of the time column, or none to ignore it. Usual names are recognised by default."""
     rate: float | None = None
-    """The rows in a second, for a record that does not tell them. Audio is resampled to it."""
+    """The sample rate in hertz, if the record has no time column. Audio is resampled to it."""
     missing: tuple[float | str, ...] = ()
-    """Numbers or words that mark a gap. By default, plain ones such as -999 are recognised."""
+    """Numbers or words that mark a missing value. Usual ones, such as -999, are recognised."""
     delay: int | None = None
-    """The rows by which the target is late or, if negative, early. By default it is found."""
+    """The number of rows by which the output lags the input. By default, it is estimated."""
     stacked: Literal["runs", "channels"] | None = None
-    """What lies along the shorter axis of 2-D arrays."""
+    """Whether the shorter axis of a 2-D array holds runs or channels."""
 
     def check(self) -> None:
         super().check()

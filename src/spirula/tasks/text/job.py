@@ -20,16 +20,18 @@ class EvalText(Eval):
 
 @dataclass(kw_only=True)
 class RunText(Run):
+    everyday = "prompt", "tokens", "temperature"
+
     prompt: str
-    """The text to go on from."""
+    """The text to continue."""
     tokens: int | None = None
-    """How many tokens to draw. By default 500."""
+    """The number of tokens to sample. The default is 500."""
     temperature: float | None = None
-    """0 takes the likeliest token, and 1 draws as the model believes. By default 0.8."""
+    """The sampling temperature. With 0, the likeliest token is taken. The default is 0.8."""
     top_k: int | None = None
-    """Draw only among this many likeliest tokens."""
+    """Sample only from this many of the likeliest tokens."""
     seed: int | None = None
-    """The same seed gives the same text."""
+    """Seed the sampling, so that the text can be reproduced."""
 
     def call(self, run: Callable[..., Iterator[str]], model: Any) -> None:
         if self.data is not None:

@@ -28,20 +28,22 @@ PRESETS: dict[str | None, Settings] = {
 
 @dataclass
 class FitText(StackTraining):
-    """Learn to predict and write text."""
+    """Train a language model, which predicts and generates text."""
+
+    everyday = "validation", "tokenizer"
 
     data: Positional[Data]
-    """Any file, read as bytes, or an .npy file of token ids."""
+    """A text file, which is read as bytes by default, or an .npy file of token ids."""
     validation: float | Path = 0.1
-    """A share at the end of the data, or another file, that picks the best weights."""
+    """Select the best weights on this fraction at the end of the data, or on this file."""
     preset: Literal["wikitext-103"] | None = None
-    """The RTF paper's model. The data is then the folder with wiki.train.raw and wiki.valid.raw."""
+    """Use the RTF paper's model. The data is then the folder of wiki.train.raw."""
     tokenizer: str | None = None
-    """Read text by this tokenizer.json, or this model's on Hugging Face, and not as bytes."""
+    """Tokenize the text with this tokenizer.json file, or that of this Hugging Face model."""
     vocabulary: int | None = None
-    """How many token ids there are. By default, up to the largest in the data."""
+    """The vocabulary size for token ids. The default is one more than the largest id."""
     context: int | None = None
-    """Tokens in a training sequence."""
+    """The number of tokens in a training sequence."""
 
     def with_preset(self) -> Self:
         return self.filled_from(PRESETS, self.preset)
