@@ -31,7 +31,7 @@ hosts: .venv/.ready
 		{ $(SUDO) apt-get update && $(SUDO) apt-get install -y --no-install-recommends $(HOSTS); }
 	MODEL="$(MODEL)" $(BIN)/pytest -q -s tests/hosts/check_hosts.py
 
-# The kernel tests and the law as aarch64 code, under QEMU. It needs Debian's apt, and is slow.
+# The tests of the kernels and of streaming, on aarch64 under QEMU. It needs Debian's apt, and is slow.
 # ARM is the folder that keeps the set-up (6 GB), and ARM_TESTS holds pytest's arguments.
 test-arm:
 	PYTHON=$(PYTHON) tests/arm/setup.sh "$(ARM)"

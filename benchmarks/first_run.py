@@ -55,8 +55,8 @@ def first_and_later(arguments: list[str], folder: Path) -> list[float]:
 def main() -> None:
     print_machine()
     print_row(["seconds", "nothing cached", "later"], header=True)
-    program = re.findall(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[0]
-    runs = {"The README's first program": ["-c", program]}
+    programs = re.findall(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)
+    runs = {"The README's program with a Stream": ["-c", programs[-1]]}
     runs |= {name: ["-m", "spirula", *line.split()] for name, line in COMMANDS.items()}
     times = []
     with tempfile.TemporaryDirectory() as folder:
@@ -66,7 +66,7 @@ def main() -> None:
             print_row([name, *(f"{seconds:.1f}" for seconds in times[-1])])
         bare = first_and_later(["-c", "import torch"], Path(folder))[1]
     print(f"\nOf each, importing torch takes {bare:.1f} s.")
-    print_target("The first program, over its later runs", times[0][0] / times[0][1], most=3)
+    print_target("The README's program, over its later runs", times[0][0] / times[0][1], most=3)
     print_target("The longest first command", max(first for first, _ in times[1:]), most=15)
 
 

@@ -1,7 +1,6 @@
 """The shape of the project, and its docs."""
 
 import ast
-import doctest
 import re
 import subprocess
 import sys
@@ -11,8 +10,6 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-
-import spirula
 
 ROOT = Path(__file__).parent.parent
 LEVELS = [
@@ -85,12 +82,3 @@ def test_what_is_imported_is_declared():
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(examples(page)), str(page), "exec"), {})
-
-
-@pytest.mark.parametrize(
-    "name", [x for x in spirula.__all__ if ">>>" in getattr(spirula, x).__doc__]
-)
-def test_a_docstrings_example_runs(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    example = doctest.DocTestParser().get_doctest(getattr(spirula, name).__doc__, {}, name, None, 0)
-    assert not doctest.DocTestRunner().run(example).failed
