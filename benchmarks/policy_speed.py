@@ -33,7 +33,7 @@ def rng(rows: int, seed: int = 0) -> ShardedRNG:
 
 def rollouts(snail: Any, rows: int) -> dict[str, float]:
     """The paper's policy on 100 pulls, with the bandit and the sampling in both times."""
-    options = FitPolicy("bandit", out=Path(), stack=PAPER, temporal="tc").with_preset()
+    options = FitPolicy("bandit", out=Path(), stack=PAPER, temporal="tc")
     bandit = Bandit(100, 5)
     policy = PolicyTask(bandit, options).model
     blocks = nn.Sequential(
@@ -149,7 +149,7 @@ def recurrent_ppo(
 def training(name: str, steps: int, seconds: float) -> float:
     """The lead with Adam, which is what RecurrentPPO has. Neither critic sees the hidden task."""
     options = FitPolicy(name, out=Path(), minutes=seconds / 180, blind_critic=True, quiet=True)
-    task = PolicyTask(make_environment(name), options.with_preset())
+    task = PolicyTask(make_environment(name), options)
     theirs, parameters, curve = recurrent_ppo(task, steps, seconds)
     best = max(score for _, score in curve)
     their_time = next(spent for spent, score in curve if score == best)

@@ -30,7 +30,7 @@ def pixels(*shape):
 
 
 def task_for(source, tmp_path):
-    task = PolicyTask(Gym(source, horizon=4), FitPolicy("toy", out=tmp_path, **QUICK).with_preset())
+    task = PolicyTask(Gym(source, horizon=4), FitPolicy("toy", out=tmp_path, **QUICK))
     task.model.actor.network[-1].weight.data.normal_(std=3)
     return task
 

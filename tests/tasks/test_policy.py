@@ -61,9 +61,7 @@ def rng(rows, seed=0):
 
 def untrained(name, temporal="rtf", **sizes):
     stack = "linear(8) tc(4) attention(4, 4)"
-    options = FitPolicy(
-        name, out=Path(), stack=stack, temporal=temporal, trials=8, **sizes
-    ).with_preset()
+    options = FitPolicy(name, out=Path(), stack=stack, temporal=temporal, trials=8, **sizes)
     task = PolicyTask(make_environment(name, **sizes), options)
     trained(task.model).actor.network[-1].weight.data.normal_()
     return task
@@ -95,9 +93,9 @@ def test_the_actor_never_sees_the_hidden_task():
 
 def test_a_rollout_asks_for_the_hidden_task_once_a_step():
     task, bandit = untrained("bandit"), Bandit(10)
-    with mock.patch.object(bandit, "secrets", wraps=bandit.secrets) as secrets:
+    with mock.patch.object(bandit, "gaps", wraps=bandit.gaps) as gaps:
         roll_out(Actor(task.model, 8), bandit, rng(8), rng(8, 1), True)
-    assert secrets.call_count == 11  # and once for the state after the last action
+    assert gaps.call_count == 11  # and once for the state after the last action
 
 
 @pytest.mark.parametrize("device", ["cpu", "cpu:0"])  # the second is elsewhere, so it gets a copy

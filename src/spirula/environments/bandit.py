@@ -12,7 +12,6 @@ from spirula.environments.base import (
     Environment,
     Outcome,
     Player,
-    Secrets,
     ShardedRNG,
     play,
 )
@@ -36,8 +35,7 @@ class Bandit(Environment):
     def start(self, rng: ShardedRNG) -> Array:
         self._rng, self._left, self._rows = rng, self.horizon, np.arange(len(rng))
         self._chances = rng.uniform(self.arms)
-        self._best = self._chances.max(1)
-        self._gaps = self._best[:, None] - self._chances
+        self._gaps = self._chances.max(1, keepdims=True) - self._chances
         return np.zeros((len(rng), 0))
 
     def step(self, actions: Array) -> Outcome:
@@ -46,8 +44,8 @@ class Bandit(Environment):
         over = np.full(len(wins), self._left == 0)
         return Outcome(np.zeros((len(wins), 0)), wins * 1.0, over, over, np.zeros_like(over))
 
-    def secrets(self) -> Secrets:
-        return Secrets(self._best * self._left, self._gaps)
+    def gaps(self) -> Array:
+        return self._gaps
 
     def baselines(self) -> dict[str, Baseline]:
         ucb = partial(_ucb1, self._tuned_bonus())
@@ -64,7 +62,9 @@ class Bandit(Environment):
         return min(_BONUSES, key=regret)
 
 
-def _by_index(bandit: Bandit, rng: ShardedRNG, index: Callable[[Array, Array], Array]) -> Player:
+def play_by_index(
+    bandit: Bandit, rng: ShardedRNG, index: Callable[[Array, Array], Array]
+) -> Player:
     """Pull the arm with the highest index of its wins and losses, which start at one each."""
     counts, rows = np.ones((2, len(rng), bandit.arms)), np.arange(len(rng))
     arms: Array | None = None
@@ -80,7 +80,7 @@ def _by_index(bandit: Bandit, rng: ShardedRNG, index: Callable[[Array, Array], A
 
 
 def _thompson(bandit: Bandit, rng: ShardedRNG) -> Player:
-    return _by_index(bandit, rng, rng.generator.beta)
+    return play_by_index(bandit, rng, rng.generator.beta)
 
 
 def _ucb1(bonus: float, bandit: Bandit, rng: ShardedRNG) -> Player:
@@ -90,4 +90,4 @@ def _ucb1(bonus: float, bandit: Bandit, rng: ShardedRNG) -> Player:
         upper: Array = wins / pulls + bonus * np.sqrt(2 * np.log(step) / pulls)
         return upper
 
-    return _by_index(bandit, rng, index)
+    return play_by_index(bandit, rng, index)

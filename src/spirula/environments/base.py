@@ -52,13 +52,6 @@ class Outcome(NamedTuple):
     allowed: Array | None = None  # (rows, options), if the environment masks actions
 
 
-class Secrets(NamedTuple):
-    """What only a critic, or a plot, may know."""
-
-    best: Array  # (rows,): the rest of the trial's mean return, for a player who knows the task
-    gaps: Array  # (rows, actions): how much each action now would lose of that
-
-
 Player = Callable[[Outcome], Array]  # from the last outcome to the next actions
 Baseline = Callable[[Any, ShardedRNG], Player]
 
@@ -76,7 +69,11 @@ class Environment(ABC):
     @abstractmethod
     def step(self, actions: Array) -> Outcome: ...
 
-    def secrets(self) -> Secrets | None:
+    def gaps(self) -> Array | None:
+        """(rows, actions): the mean return that each action would now lose against the best play.
+
+        They give the hidden task away, so an actor never sees them. Most environments have none.
+        """
         return None
 
     def baselines(self) -> dict[str, Baseline]:
@@ -114,7 +111,7 @@ def play(
     *,
     with_regrets: bool = True,
 ) -> Played:
-    """Run one batch of trials to their ends. Only an environment with `secrets` has regrets."""
+    """Run one batch of trials to their ends. Only an environment with `gaps` has regrets."""
     observation, no = environment.start(rng), np.zeros(len(rng), bool)
     outcome = Outcome(observation, np.zeros(len(rng)), no, no, no, environment.allowed)
     player = make_player()
@@ -123,8 +120,8 @@ def play(
     while not outcome.over.all():
         lengths += ~outcome.over
         actions = player(outcome)
-        if with_regrets and (secrets := environment.secrets()):
-            regrets.append(secrets.gaps[rows, actions])
+        if with_regrets and (gaps := environment.gaps()) is not None:
+            regrets.append(gaps[rows, actions])
         outcome = environment.step(actions)
         rewards.append(outcome.reward)
         ended.append(outcome.ended)

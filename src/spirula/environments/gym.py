@@ -51,7 +51,7 @@ class Gym(Environment):
         self._over, self._cut = np.zeros((2, len(rng)), bool)
         self.allowed = None
         seen = [read(self.spaces, self._reset(row), self._space) for row in range(len(rng))]
-        self._seen = stack(self.spaces, seen)
+        self._seen = stack(self.spaces, seen, self._space)
         return self._checked(self._seen, "observation")
 
     def step(self, actions: Array) -> Outcome:
@@ -76,7 +76,7 @@ class Gym(Environment):
                     observation = self._reset(row)
             seen.append(read(self.spaces, observation, self._space))
         self._seen = self._seen.copy()
-        self._seen[rows] = self._checked(stack(self.spaces, seen), "observation")
+        self._seen[rows] = self._checked(stack(self.spaces, seen, self._space), "observation")
         rewards = self._checked(rewards, "reward")
         return Outcome(self._seen, rewards, ended, self._over, self._cut, self.allowed)
 

@@ -41,7 +41,7 @@ def describe(name: str, environment: Any) -> Spaces:
 
 def read(spaces: Spaces, observation: Any, space: Any) -> Any:
     """A copy of one observation, for `stack`. Only one with parts needs Gymnasium's `space`."""
-    if spaces.kind != "structured":
+    if spaces.kind != "structured" or _is_multi_discrete(space):
         return np.array(observation)
     if space is None:
         raise SpirulaError("This policy's observations have parts: pass the observation_space.")
@@ -50,9 +50,27 @@ def read(spaces: Spaces, observation: Any, space: Any) -> Any:
     return gymnasium.spaces.flatten(space, observation)
 
 
-def stack(spaces: Spaces, observations: list[Any]) -> Array:
-    """(rows, size), as a policy takes them."""
-    values: Array = np.array(observations, np.float64 if spaces.kind != "image" else np.float32)
+def _is_multi_discrete(space: Any) -> bool:
+    return hasattr(space, "nvec")
+
+
+def _one_hot(space: Any, observations: list[Any]) -> Array:
+    """What Gymnasium's `flatten` gives for a MultiDiscrete, for all rows at once."""
+    counts = space.nvec.ravel()
+    if any(np.shape(one) != space.shape for one in observations):
+        raise SpirulaError(f"An observation must have the shape {space.shape} of {space}.")
+    picks = (np.array(observations, np.int64) - space.start).reshape(len(observations), -1)
+    if not ((picks >= 0) & (picks < counts)).all():
+        raise SpirulaError(f"An observation lies outside its space, {space}.")
+    flags = np.zeros((len(picks), counts.sum()))
+    np.put_along_axis(flags, picks + (counts.cumsum() - counts), 1, axis=1)
+    return flags
+
+
+def stack(spaces: Spaces, observations: list[Any], space: Any) -> Array:
+    """(rows, size), as a policy takes them, from what `read` gave."""
+    given = _one_hot(space, observations) if _is_multi_discrete(space) else observations
+    values: Array = np.array(given, np.float64 if spaces.kind != "image" else np.float32)
     if spaces.kind == "index":
         if values.size != len(values) or not ((values >= 0) & (values < spaces.size)).all():
             raise SpirulaError(f"An observation must be a number from 0 to {spaces.size - 1}.")

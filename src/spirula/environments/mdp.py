@@ -9,7 +9,6 @@ from spirula.environments.base import (
     Environment,
     Outcome,
     Player,
-    Secrets,
     ShardedRNG,
 )
 from spirula.errors import check_count
@@ -30,7 +29,6 @@ class TabularMDP(Environment):
         self._means = 1 + rng.normal(STATES, ACTIONS)
         self._moves = _normalised(-np.log1p(-rng.uniform(STATES, ACTIONS, STATES)))
         self._values = action_values(self._means, self._moves)
-        self._episode_value = self._values[0, :, 0].max(1)
         self._state = np.zeros(len(rng), np.int64)
         return np.eye(STATES)[self._state]
 
@@ -42,13 +40,10 @@ class TabularMDP(Environment):
         over = ended & (self._time == self.horizon)
         return Outcome(np.eye(STATES)[self._state], rewards, ended, over, np.zeros_like(over))
 
-    def secrets(self) -> Secrets:
-        episode, step = divmod(self._time, STEPS)
-        values = self._values[step, self._rows, self._state]
-        best = values.max(1)
-        return Secrets(
-            best + (self.episodes - 1 - episode) * self._episode_value, best[:, None] - values
-        )
+    def gaps(self) -> Array:
+        values = self._values[self._time % STEPS, self._rows, self._state]
+        gaps: Array = values.max(1, keepdims=True) - values
+        return gaps
 
     def baselines(self) -> dict[str, Baseline]:
         return {**super().baselines(), "psrl": _psrl, "value_iteration": _knowing}
@@ -68,7 +63,7 @@ def _normalised(weights: Array) -> Array:
 
 
 def _knowing(mdp: TabularMDP, rng: ShardedRNG) -> Player:
-    return lambda _: mdp.secrets().gaps.argmin(1)
+    return lambda _: mdp.gaps().argmin(1)
 
 
 def _psrl(mdp: TabularMDP, rng: ShardedRNG) -> Player:

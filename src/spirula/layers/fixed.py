@@ -89,6 +89,14 @@ class FixedFilter(_Recurrence):
         return ops.recur(x, self.b, self.a, memory, *masks)
 
 
+class RunningSum(FixedFilter):
+    """Each output is the sum of its channel's inputs so far, so counts stay exact."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, 1)
+        self.b.data[:, 0], self.a.data[:] = 1, -1
+
+
 class FeedbackLoop(_Recurrence):
     """v = x + C/A f(v) on each channel. `a`, `c` and `curve` are as in `ops.feed_back`."""
 

@@ -13,6 +13,7 @@ from spirula.layers import AttentionBlock
 from spirula.models.inputs import Scaling
 from spirula.models.snail import SNAIL
 from spirula.models.spaces import Array, Spaces
+from spirula.models.tally import Tally
 
 _RECALL = 6.0  # the attention score of a step in the same state
 _FARTHEST = 10.0  # spreads from the mean; a good agent goes where random play did not
@@ -29,7 +30,7 @@ class Policy(nn.Module):
     def __init__(
         self,
         spaces: Spaces,
-        actor: SNAIL,
+        actor: SNAIL | Tally,
         critic: SNAIL,
         embedding: nn.Module | None = None,
         environment: str = "",
@@ -40,7 +41,7 @@ class Policy(nn.Module):
             raise SpirulaError(f"The actor must have {spaces.actions} outputs, and the critic one.")
         self.spaces, self.actor, self.critic, self.embedding = spaces, actor, critic, embedding
         self.environment, self.sizes = environment, sizes
-        self.scaling = Scaling(spaces.size if spaces.kind in ("vector", "structured") else 0)
+        self.scaling = Scaling(spaces.scaled_size)
         self.value_scaling = Scaling(1)
         self.reward_scaling = Scaling(1)
         if spaces.numbers:
@@ -126,7 +127,8 @@ class Policy(nn.Module):
 
         Rewards alone take very long to find that match. What to do with it is left to learn.
         """
-        size, first = self.spaces.size, self.actor.network[0]
+        snail = self.actor.snail if isinstance(self.actor, Tally) else self.actor
+        size, first = self.spaces.size, snail.network[0] if snail else None
         if self.spaces.kind == "index" and isinstance(first, AttentionBlock):
             keys = first.k_size // first.heads
             codes = F.normalize(nn.init.orthogonal_(torch.empty(keys, size)), dim=0)

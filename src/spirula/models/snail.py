@@ -21,12 +21,14 @@ from spirula.layers import (
     Through,
     call_linear,
 )
+from spirula.layers.fixed import RunningSum
 from spirula.models.block import MOST_BLOCKS, FeedForward
 
 Temporal = Literal["tc", "rtf"]
 
 FEW_SHOT = "attention(64, 32) tc(128) attention(256, 128) tc(128) attention(512, 256)"
-_SIZES = {"attention": (2, 3), "tc": (1,), "linear": (1,), "mlp": (1,)}  # how many each block takes
+# How many sizes each block takes.
+_SIZES = {"attention": (2, 3), "tc": (1, 2), "sum": (1,), "linear": (1,), "mlp": (1,)}
 
 
 class FilterBlock(Composite):
@@ -51,6 +53,30 @@ class FilterBlock(Composite):
         return ops.append_gated(x, filtered)
 
 
+class SumBlock(Composite):
+    """Appends running sums of one projection of its input, each multiplied by another.
+
+    The sums count events without ever forgetting, and the present step picks which to read.
+    """
+
+    in_channels: int
+    out_channels: int
+
+    def __init__(self, in_channels: int, size: int, seq_len: int) -> None:
+        super().__init__()
+        self.in_channels, self.size = in_channels, check_count("size", size)
+        self.out_channels, self.seq_len = in_channels + size, check_count("seq_len", seq_len)
+        self.write, self.read = nn.Linear(in_channels, size), nn.Linear(in_channels, size)
+        self.sums = RunningSum(size)
+
+    def parts(self) -> list[Layer]:
+        return [self.sums]
+
+    def flow(self, x: Tensor, through: Through) -> Tensor:
+        sums = through(self.sums, call_linear(self.write, x)) * self.seq_len**-0.5
+        return torch.cat([x, sums * call_linear(self.read, x)], dim=2)
+
+
 class SNAIL(Composite):
     """A stack of causal convolutions and attention (Mishra et al., 2018), with a linear output.
 
@@ -61,12 +87,13 @@ class SNAIL(Composite):
         in_channels: The number of input channels.
         out_channels: The number of output channels.
         seq_len: The number of steps that the temporal blocks must see. Inputs may be longer.
-        stack: The blocks, in order, from among `attention(keys, values[, heads])`, `tc(filters)`,
-            `linear(width)` and `mlp(width)`. The last is a linear layer and then a `FeedForward`
-            block. The default is the paper's stack for few-shot learning.
+        stack: The blocks, in order, from among `attention(keys, values[, heads])`,
+            `tc(filters[, order])`, `sum(size)`, `linear(width)` and `mlp(width)`. A `sum` appends
+            gated running sums, and an `mlp` is a linear layer and then a `FeedForward` block. The
+            default is the paper's stack for few-shot learning.
         temporal: What each `tc` is: a `TCBlock` ("tc"), or two gated blocks of RTF filters ("rtf").
         window: The number of steps that attention sees. With one, the state has a fixed size.
-        state_size: The order of the RTF filters.
+        state_size: The order of the RTF filters, where a `tc` gives none of its own.
 
     Example:
         >>> import torch
@@ -102,6 +129,8 @@ class SNAIL(Composite):
         for kind, (size, *more) in parse_stack(stack):
             if kind == "linear":
                 modules.append(nn.Linear(width, size))
+            elif kind == "sum":
+                modules.append(SumBlock(width, size, seq_len))
             elif kind == "mlp":
                 modules += [nn.Linear(width, size), FeedForward(size)]
             elif kind == "attention":
@@ -110,8 +139,9 @@ class SNAIL(Composite):
             elif temporal == "tc":
                 modules.append(TCBlock(width, seq_len, size))
             else:
-                period = max(seq_len, 2 * state_size)
-                modules += [FilterBlock(w, size, state_size, period) for w in (width, width + size)]
+                order = more[0] if more else state_size
+                period = max(seq_len, 2 * order)
+                modules += [FilterBlock(w, size, order, period) for w in (width, width + size)]
             width = getattr(modules[-1], "out_channels", size)
         self.network = Sequential(*modules, nn.Linear(width, out_channels))
 
@@ -126,12 +156,14 @@ class SetSNAIL(SNAIL):
     """A SNAIL whose attention reads all of an episode's examples, and not only the earlier ones.
 
     Rows of a table have no order, so none should come first. Called as a layer, it takes every
-    step as an example. It does not stream, and its stack has no tc() blocks.
+    step as an example. It does not stream, and its stack has no tc() or sum() blocks.
     """
 
     def __init__(self, in_channels: int, out_channels: int, stack: str) -> None:
-        if "tc" in (kind for kind, _ in parse_stack(stack)):
-            raise SpirulaError("A task's rows have no order, so its stack can have no tc() block.")
+        for kind in sorted({"tc", "sum"} & {kind for kind, _ in parse_stack(stack)}):
+            raise SpirulaError(
+                f"A task's rows have no order, so its stack can have no {kind}() block."
+            )
         super().__init__(in_channels, out_channels, 1, stack)
 
     def reset_parameters(self) -> None:
@@ -190,8 +222,8 @@ def parse_stack(stack: str) -> list[tuple[str, list[int]]]:
         sizes = [int(size) for size in match[2].split(",")] if match else []
         if not match or len(sizes) not in _SIZES.get(match[1], ()) or 0 in sizes:
             raise SpirulaError(
-                f"stack has {text!r}, which is not attention(keys, values[, heads]), tc(filters), "
-                "linear(width) or mlp(width) with sizes above 0."
+                f"stack has {text!r}, which is not attention(keys, values[, heads]), "
+                "tc(filters[, order]), sum(size), linear(width) or mlp(width) with sizes above 0."
             )
         blocks.append((match[1], sizes))
     check_count("The number of blocks in stack", len(blocks), 0, most=MOST_BLOCKS // 8)

@@ -90,6 +90,11 @@ class Spaces:
         self.pixels = Image(*self.image) if self.image else None
 
     @property
+    def scaled_size(self) -> int:
+        """How many of an observation's entries are standardised: all or none."""
+        return self.size if self.kind in ("vector", "structured") else 0
+
+    @property
     def token_size(self) -> int:
         return self.size * (1 + (self.kind == "index")) + 2 * self.options + self.numbers + 2
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
 from spirula.layers import RTF, AttentionBlock, Layer, Sequential
-from spirula.layers.fixed import FixedFilter
+from spirula.layers.fixed import FixedFilter, RunningSum
 from spirula.models import Classifier, SignalModel
 from spirula.models.folder import METRICS, Location, open_as
 from spirula.tasks import pictures
@@ -183,6 +183,8 @@ def _response_at_rest(
 ) -> NDArray[Any] | None:
     """(lags, inputs): how an output, or their sum, moves with a small input that many steps ago."""
     if layer.in_channels is None or isinstance(layer, Classifier):  # a mean never forgets
+        return None
+    if any(isinstance(module, RunningSum) for module in layer.modules()):  # nor does a sum
         return None
     longest = min(
         _LONGEST_PROBE,

@@ -60,11 +60,21 @@ def checkpoint_holds(folder: Path, name: str) -> bool:
 
 def last_figures(folder: Path) -> dict[str, float]:
     """The figures at the checkpoint, or none. `read_checkpoint` reports any damage."""
+    history = _progress_in(folder).history
+    return history[-1] if history else {}
+
+
+def last_recipe(folder: Path) -> dict[str, Any]:
+    """The options of the run that wrote the checkpoint, or none."""
+    return _progress_in(folder).recipe
+
+
+def _progress_in(folder: Path) -> Progress:
     try:
         with safetensors.safe_open(folder / CHECKPOINT, "pt") as file:
-            return dict(json.loads(file.metadata()["progress"])["history"][-1])
+            return Progress(**json.loads(file.metadata()["progress"]))
     except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError):
-        return {}
+        return Progress({})
 
 
 def read_checkpoint(

@@ -123,7 +123,9 @@ class Agent:
         """
         if self._last is None:
             raise SpirulaError("Call observe(reward) with the last action's reward, or reset().")
-        seen = stack(self.policy.spaces, [read(self.policy.spaces, observation, self._space)])
+        seen = stack(
+            self.policy.spaces, [read(self.policy.spaces, observation, self._space)], self._space
+        )
         if not np.isfinite(seen).all():
             raise SpirulaError("The observation must be finite.")
         if mask is None and isinstance(observation, dict) and self.policy.spaces.options:

@@ -1,62 +1,64 @@
 """Training a `Policy` by PPO. Rollouts run on a stream, and updates on whole trials at once."""
 
-import math
-import re
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import safetensors
 import torch
 from torch import Tensor, nn
 
-from spirula.environments import (
-    Environment,
-    Gym,
-    ShardedRNG,
-    make_environment,
-    name_of,
-    play,
-    sizes_of,
-)
-from spirula.environments.base import Array, Outcome, play_randomly
-from spirula.errors import SpirulaError
-from spirula.layers import RTF
+from spirula.environments import Environment, Gym, ShardedRNG, make_environment, name_of, play
 from spirula.layers.base import device_of
-from spirula.models import SNAIL, PixelEmbedding, Policy
-from spirula.models.folder import CONFIG, open_as
-from spirula.models.policy import encode
-from spirula.models.spaces import ObservationKind, Spaces
-from spirula.tasks.policy.agent import BARRED, Actor, fit_together
+from spirula.models import Policy
+from spirula.models.folder import open_as
+from spirula.models.tally import Tally
+from spirula.tasks.policy.agent import BARRED, Actor
+from spirula.tasks.policy.networks import build_policy
 from spirula.tasks.policy.options import FitPolicy
-from spirula.tasks.policy.rollouts import Rollout, advantages, hint_size, roll_out
-from spirula.tasks.stacks import build_snail, check_step_size
+from spirula.tasks.policy.recipe import Survey, default_trials, survey, with_defaults
+from spirula.tasks.policy.rollouts import Rollout, advantages, roll_out
+from spirula.tasks.stacks import check_step_size
 from spirula.training import processes
-from spirula.training.checkpoint import CHECKPOINT, last_figures
+from spirula.training.checkpoint import last_figures
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.runner import Metric, Step, fitting, seeded, train
 
-_OBEDIENCE = 0.05
-_VALIDATION_SEED, _SCALING_SEED = 2**42, 2**43  # no step of training has these
+_OBEDIENCE = 0.05  # the weight of the loss on the chance of masked actions
+_CRITIC_LAMBDA = 0.95  # the least, so that values learn of late rewards whatever the actor's is
+_FLOOR_BONUS, _FLOOR_RAMP = 0.3, 0.2  # the bonus when the entropy is this far below its floor
+_VALIDATION_SEED = 2**42  # no step of training has it
 
 
 def fit_policy(environment: Any, embedding: nn.Module | None = None, **settings: Any) -> Policy:
-    """Train an agent, and return the best weights, which are also saved in any `options.out`.
+    """Train an agent with memory by proximal policy optimisation (PPO).
 
-    `options.environment` is a name, a Gymnasium environment, or a function that returns one.
-    `embedding` turns image observations into vectors, in place of the built-in one.
+    Args:
+        environment: "bandit", "mdp", a Gymnasium id, a Gymnasium environment, or a function that
+            returns one. It may also be a `FitPolicy`, which holds one of these and the options.
+        embedding: An encoder for image observations, in place of the built-in one. It maps
+            (batch, channels, rows, columns) to (batch, features), and is trained with the policy.
+        **settings: The fields of `FitPolicy`, such as `steps`, `episodes` and `out`.
+
+    Returns:
+        The policy that did best in validation, on the CPU. With `out`, it is also saved there.
+
+    Example:
+        >>> from spirula.tasks import fit_policy
+        >>> policy = fit_policy("bandit", pulls=10, arms=3, steps=2, trials=16, quiet=True)
+        >>> policy.spaces.actions
+        3
     """
     options = FitPolicy.of(environment, **settings)
     source = options.environment
-    options = replace(options, environment=name_of(source)).with_preset()
+    options = replace(options, environment=name_of(source))
     with fitting(options):
         sizes = {name: getattr(options, name) for name in ("pulls", "arms", "episodes", "horizon")}
-        with closing(make_environment(source, **sizes)) as environment:
+        with closing(make_environment(source, **sizes)) as world:
             with seeded(options.seed):
-                task = PolicyTask(environment, options, embedding)
-            return open_as(Policy, train(task, options))
+                task = PolicyTask(world, options, embedding)
+            return open_as(Policy, train(task, task.options))
 
 
 class PolicyTask:
@@ -65,7 +67,9 @@ class PolicyTask:
     def __init__(
         self, environment: Environment, options: Any, embedding: nn.Module | None = None
     ) -> None:
-        self.environment, self.options, is_gym = environment, options, isinstance(environment, Gym)
+        random, is_gym = survey(environment, options), isinstance(environment, Gym)
+        options = with_defaults(options, environment, random)
+        self.environment, self.options = environment, options
         self.informed = not is_gym and not options.blind_critic
         # Regret, where it is known, has far less noise than the return.
         self.metric = (
@@ -73,18 +77,19 @@ class PolicyTask:
             if is_gym
             else Metric("validation_regret", better="lower")
         )
-        steps = 4096 if is_gym else 12_800
-        self.trials = options.trials or int(np.clip(steps // environment.horizon // 8 * 8, 16, 512))
-        self.default_steps = 200 if is_gym else 1000
-        self.model = _build(environment, options, embedding, self.informed)
+        self.trials = options.trials or default_trials(environment, random)
+        self.default_steps = 400 if is_gym else 1000
+        self.model = build_policy(environment, options, embedding, self.informed)
         widths = sum(getattr(module, "out_channels", None) or 0 for module in self.model.modules())
+        if isinstance(actor := self.model.actor, Tally):
+            widths += 5 * actor.width * actor.actions
         each = environment.horizon * (3 * environment.spaces.token_size + widths)
         check_step_size(
             sum(weight.numel() for weight in self.model.parameters()),
             self.trials * each,
             options.device,
         )
-        self._fit_scalings()
+        self._fit_scalings(random)
         self._actor: Actor | None = None
         # A checkpoint of version 0.2.0 has no count, so its trials are taken to have been whole.
         last = last_figures(options.out) if options.resume else {}
@@ -99,20 +104,11 @@ class PolicyTask:
             self._actor.update()
         return self._actor
 
-    def _fit_scalings(self) -> None:
+    def _fit_scalings(self, random: Survey) -> None:
         """From random play, once, so that an input means the same throughout."""
-        rng, seen = ShardedRNG(np.random.default_rng(_SCALING_SEED), self.trials, slice(None)), []
-        policy, player = self.model, play_randomly(self.environment, rng)
-
-        def act(outcome: Outcome) -> Array:
-            seen.append(outcome.observation[~outcome.over, : policy.scaling.in_channels])
-            return player(outcome)
-
-        played = play(self.environment, rng, lambda: act, with_regrets=False)
-        real = np.arange(played.rewards.shape[1]) < played.lengths[:, None]
-        rewards = torch.from_numpy(played.rewards[real])[:, None]
-        if policy.scaling.in_channels:
-            policy.scaling.fit(torch.from_numpy(np.concatenate(seen)))
+        policy, rewards = self.model, torch.from_numpy(random.rewards[random.is_real])[:, None]
+        if random.observations.size:
+            policy.scaling.fit(torch.from_numpy(random.observations))
         policy.reward_scaling.fit(rewards)
         reach = min(self.environment.horizon, 1 / (1 - self.options.discount + 1e-9))
         policy.value_scaling.spread.fill_((rewards.square().mean().sqrt().item() or 1) * reach**0.5)
@@ -132,8 +128,10 @@ class PolicyTask:
         rollout = Rollout(*(field.to(device_of(self.model)) for field in rollout))
         with torch.no_grad():
             values = self._values(rollout, self.model.embed(rollout.tokens))
+        real, bonus = _is_real(rollout), self._entropy_bonus(rollout, step.done)
         gains = advantages(rollout, values, options.discount, options.gae_lambda)
-        targets, real = values[:, :-1] + gains, _is_real(rollout)
+        smoothing = options.gae_lambda if self.informed else max(options.gae_lambda, _CRITIC_LAMBDA)
+        targets = values[:, :-1] + advantages(rollout, values, options.discount, smoothing)
         gains = gains - _mean(gains, real)
         gains = gains / (_mean(gains.square(), real).sqrt() + 1e-8)
         # Minibatches are runs of neighbouring trials, so every process has a share of each.
@@ -142,14 +140,34 @@ class PolicyTask:
             for batch in order.generator.permutation(options.minibatches):
                 picked = slice(*batches.searchsorted([batch, batch + 1]).tolist())
                 part = Rollout(*(field[picked] for field in rollout))
-                yield self._loss(part, gains[picked], targets[picked], step.done)
+                yield self._loss(part, gains[picked], targets[picked], bonus)
+
+    def _entropy_bonus(self, rollout: Rollout, done: float) -> Tensor | float:
+        """The entropy's weight, which is higher while the choices are more certain than the floor.
+
+        Where a wrong action is punished at once, a policy drops it before it has met the states
+        in which that action is right, and then never tries it again.
+        """
+        spaces, floor = self.model.spaces, (self.options.entropy_floor or 0) * (1 - done)
+        bonus: float = self.options.entropy * (1 - done)
+        if not floor or spaces.numbers:
+            return bonus
+        entropy = -_mean(rollout.log_probabilities, real := _is_real(rollout))
+        most: Tensor | float = float(np.log(spaces.choices).sum())
+        if rollout.barred.shape[2]:
+            counts = ((~rollout.barred[..., part]).sum(2) for part in spaces.choice_slices)
+            most = _mean(torch.stack([*counts]).log().sum(0), real)
+        shortfall = ((floor - entropy / (most + 1e-8)) / _FLOOR_RAMP).clamp(0, 1)
+        return bonus + _FLOOR_BONUS * (1 - done) * shortfall
 
     def _values(self, rollout: Rollout, inputs: Tensor) -> Tensor:
-        rest = self.model.critic(torch.cat([inputs.detach(), rollout.hints], dim=2))[..., 0]
-        values: Tensor = rollout.best + rest * self.model.value_scaling.spread.float()
+        scaled = self.model.critic(torch.cat([inputs.detach(), rollout.hints], dim=2))[..., 0]
+        values: Tensor = scaled * self.model.value_scaling.spread.float()
         return values
 
-    def _loss(self, rollout: Rollout, gains: Tensor, targets: Tensor, done: float) -> Tensor:
+    def _loss(
+        self, rollout: Rollout, gains: Tensor, targets: Tensor, bonus: Tensor | float
+    ) -> Tensor:
         policy, options = self.model, self.options
         inputs = policy.embed(rollout.tokens[:, :-1])
         outputs = policy.actor(inputs)
@@ -162,11 +180,9 @@ class PolicyTask:
         gained = torch.minimum(
             ratios * gains, ratios.clamp(1 - options.clip, 1 + options.clip) * gains
         )
-        values = self._values(
-            rollout._replace(hints=rollout.hints[:, :-1], best=rollout.best[:, :-1]), inputs
-        )
+        values = self._values(rollout._replace(hints=rollout.hints[:, :-1]), inputs)
         errors = (values - targets) / policy.value_scaling.spread.float()
-        losses = errors.square() / 2 - gained - options.entropy * (1 - done) * entropies
+        losses = errors.square() / 2 - gained - bonus * entropies
         if rollout.barred.shape[2]:  # so that it avoids such actions where no mask is given, too
             losses = losses + _OBEDIENCE * (logs - unmasked)
         return _mean(losses, _is_real(rollout))
@@ -200,59 +216,3 @@ def _is_real(rollout: Rollout) -> Tensor:
         torch.arange(rollout.rewards.shape[1], device=rollout.lengths.device)
         < rollout.lengths[:, None]
     )
-
-
-def _spaces(environment: Environment, options: Any, embedding: nn.Module | None) -> Spaces:
-    """A resumed run reads and acts as it did. Version 0.2.0 took most images for vectors."""
-    if not options.resume:
-        return environment.spaces
-    spaces, checkpoint = environment.spaces, options.out / CHECKPOINT
-    if (options.out / CONFIG).exists():
-        policy = open_as(Policy, options.out, external=embedding)
-        fit_together(policy, environment, options.environment)
-        return policy.spaces
-    if spaces.pixels and checkpoint.exists():
-        with suppress(safetensors.SafetensorError), safetensors.safe_open(checkpoint, "pt") as file:
-            if embedding is None and "model/embedding.network.0.weight" not in file.keys():  # noqa: SIM118
-                kind: ObservationKind = "vector" if spaces.kind == "image" else spaces.kind
-                return replace(spaces, kind=kind, image=())
-    return spaces
-
-
-def _build(
-    environment: Environment, options: Any, embedding: nn.Module | None, informed: bool
-) -> Policy:
-    spaces = _spaces(environment, options, embedding)
-    inputs = spaces.token_size
-    if image := spaces.pixels:
-        shape = image.channels, image.rows, image.columns
-        embedding = PixelEmbedding(*shape) if embedding is None else embedding
-        with torch.no_grad():
-            vectors = encode(embedding.eval(), torch.zeros(1, *shape))
-        inputs += vectors.shape[1] - math.prod(shape)
-    elif embedding is not None:
-        raise SpirulaError(f"An embedding is for images, and {options.environment} shows none.")
-
-    def snail(inputs: int, outputs: int, stack: str) -> SNAIL:
-        kinds = {
-            "temporal": options.temporal,
-            "window": options.window,
-            "state_size": options.state_size,
-        }
-        steps = environment.horizon + 1
-        network = build_snail(options.device, steps, inputs, outputs, steps, stack, **kinds)
-        for layer in network.modules():
-            if isinstance(layer, RTF):
-                layer.start_with_long_memory()
-        for weight in network.network[-1].parameters():
-            weight.data *= 0.01  # so that all actions start alike
-        return network
-
-    halved = re.sub(r"(?<=\()\s*\d+", lambda size: str(math.ceil(int(size[0]) / 2)), options.stack)
-    actor = snail(inputs, spaces.actions, options.stack)
-    critic = snail(inputs + hint_size(environment, informed), 1, options.critic_stack or halved)
-    given = [(name, getattr(options, name)) for name in sizes_of(options.environment)]
-    sizes = [(name, size) for name, size in given if size is not None]
-    policy = Policy(spaces, actor, critic, embedding, options.environment, sizes)
-    policy.start_with_recall()
-    return policy

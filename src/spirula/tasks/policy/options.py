@@ -1,95 +1,86 @@
-"""The options of `fit policy`, which are also its flags."""
+"""The options of `fit policy`, which are also its flags. `recipe.py` has their defaults."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from tyro.conf import Positional, arg
 
-from spirula.errors import (
-    check_between,
-    check_choice,
-    check_count,
-    check_number,
-)
-from spirula.training.options import Optimizer, Settings, Training
-
-_KNOWN_TASK = {"passes": 1, "discount": 1.0, "learning_rate": 0.004}
-PRESETS: dict[str | None, Settings] = {
-    "bandit": {
-        **{"stack": "tc(32) mlp(64)", "critic_stack": "linear(16) tc(8) mlp(16)", **_KNOWN_TASK},
-        **{"state_size": 1, "gae_lambda": 0.5, "entropy": 0.05},
-    },
-    "mdp": {
-        **{"stack": "attention(16, 16) mlp(48)", "critic_stack": "linear(16) tc(8)", **_KNOWN_TASK},
-        **{"state_size": 2, "gae_lambda": 0.85, "entropy": 0.03},
-    },
-    None: {
-        **{"stack": "linear(32) tc(32) tc(32) attention(32, 32)", "state_size": 2, "passes": 4},
-        **{"discount": 0.99, "gae_lambda": 0.95, "entropy": 0.01, "learning_rate": 0.002},
-    },
-}
+from spirula.errors import check_between, check_choice, check_count, check_number
+from spirula.training.options import Optimizer, Training
 
 
 @dataclass
 class FitPolicy(Training):
-    """Learn to act, and to adapt to a new task within a trial.
+    """Train an agent with memory by proximal policy optimisation (PPO).
 
-    By default a run takes 1,000 steps of about 12,800 environment steps on bandit and mdp: 13
-    million in all. On Gymnasium it takes 200 steps of 16 to 512 trials: about 800,000 in all, fewer
-    if trials end early, and more if they last over 256 steps. The progress line counts them.
+    A trial is one or more episodes of one task, and the agent's memory lasts for a trial. Each
+    training step plays a batch of trials and learns from it.
+
+    On Gymnasium a default run has 400 training steps of about 4,096 environment steps: 1.6 million
+    in all. It takes fewer if trials end early, and more if they last over 256 steps. On bandit and
+    mdp it has 1,000 of about 12,800: 13 million in all. The progress line counts them.
     """
 
-    environment: Annotated[Positional[Any], arg(constructor=str)]
-    """bandit, mdp, a Gymnasium id, or module:id. From Python, also an environment or its maker."""
-    pulls: int | None = None
-    """bandit: steps in a trial. By default 100."""
-    arms: int | None = None
-    """bandit: by default 5."""
-    episodes: int | None = None
-    """Episodes of one task in a trial. By default 10 for mdp, and 1 for Gymnasium."""
-    horizon: int | None = None
-    """Gymnasium: the most steps in a trial. By default its time limit, or 1,000 an episode."""
-    stack: str | None = None
-    """The actor's blocks, such as "linear(32) tc(32) tc(32) attention(32, 32)"."""
-    critic_stack: str | None = None
-    """The critic's. On Gymnasium, the default is the actor's at half the sizes."""
-    temporal: Literal["tc", "rtf"] = "rtf"
-    """What the stacks' tc() blocks are made of."""
-    state_size: int | None = None
-    """The order of their RTF filters."""
-    window: int | None = None
-    """How many steps attention sees. By default, the whole trial."""
-    blind_critic: bool = False
-    """bandit and mdp: do not show the critic the hidden task. The actor never sees it."""
-    trials: int | None = None
-    """Trials played in each step of training, shared among all processes."""
-    passes: int | None = None
-    """Times that each trial is learned from."""
-    minibatches: int = 4
-    """Updates in a pass."""
-    optimizer: Optimizer = "soap"
-    """soap needs far fewer trials."""
-    learning_rate: float | None = None
-    """The highest rate, reached after the warm-up."""
-    discount: float | None = None
-    """By default 1 for bandit and mdp, and 0.99 for Gymnasium."""
-    gae_lambda: float | None = None
-    """Lower trusts the critic more, and the rewards that followed less."""
-    clip: float = 0.2
-    """How far PPO lets an action's probability move, relatively."""
-    entropy: float | None = None
-    """The bonus for staying undecided. It falls to zero over the run."""
+    everyday = ("episodes", "horizon", "pulls", "arms")
 
-    def with_preset(self) -> Self:
-        return self.filled_from(PRESETS, self.environment if self.environment in PRESETS else None)
+    environment: Annotated[Positional[Any], arg(constructor=str)]
+    """The environment: bandit, mdp, a Gymnasium id, or module:name for one of your own. In Python,
+    it may also be an environment, or a function that returns one."""
+    pulls: int | None = None
+    """The number of steps in a trial of bandit. The default is 100."""
+    arms: int | None = None
+    """The number of arms in bandit. The default is 5."""
+    episodes: int | None = None
+    """The number of episodes in a trial. The default is 10 for mdp, and 1 for Gymnasium."""
+    horizon: int | None = None
+    """The most steps in a trial of a Gymnasium environment. The default is its time limit or, if
+    it has none, 1,000 steps an episode."""
+    stack: str | None = None
+    """The actor's blocks, from among tally, sum, tc, attention, linear and mlp, as in
+    "linear(32) tc(32) tc(32) attention(32, 32)". The default depends on the environment."""
+    critic_stack: str | None = None
+    """The critic's blocks. On Gymnasium, the default is the actor's at half the width."""
+    temporal: Literal["tc", "rtf"] = "rtf"
+    """Whether a tc block is made of dilated convolutions (tc) or of RTF filters (rtf)."""
+    state_size: int | None = None
+    """The order of the RTF filters, in each tc block that gives none of its own."""
+    window: int | None = None
+    """The number of steps that an attention block sees. The default is the whole trial."""
+    blind_critic: bool = False
+    """On bandit and mdp, learn from sampled rewards alone. Otherwise the critic and the advantage
+    estimates use the hidden task, which lowers their noise. The actor never sees it."""
+    trials: int | None = None
+    """The number of trials that each training step plays, shared among all processes."""
+    passes: int | None = None
+    """The number of PPO epochs on each batch of trials. The default is 2 on Gymnasium, else 1."""
+    minibatches: int = 4
+    """The number of gradient updates in each of those epochs."""
+    optimizer: Optimizer = "soap"
+    """The optimiser. SOAP needs far fewer trials than AdamW."""
+    learning_rate: float | None = None
+    """The peak learning rate. It is reached after a short warm-up, and then falls to zero."""
+    discount: float | None = None
+    """The discount factor, gamma. The default is 0.99 on Gymnasium, and 1 on bandit and mdp."""
+    gae_lambda: float | None = None
+    """The lambda of generalised advantage estimation. A lower one has less noise, and relies more
+    on the critic. On Gymnasium the default is 0.9, or 0.6 if rewards are frequent and erratic."""
+    clip: float = 0.2
+    """PPO's clipping range for the ratio of an action's new probability to its old one."""
+    entropy: float | None = None
+    """The weight of the entropy bonus at the start. It falls to zero over the run."""
+    entropy_floor: float | None = None
+    """The share of the largest possible entropy of discrete actions below which the bonus is
+    raised. It falls to zero over the run. The default is 0.6 on Gymnasium, and 0 turns it off."""
 
     def check(self) -> None:
         super().check()
-        check_count("passes", self.passes)
+        check_count("passes", 1 if self.passes is None else self.passes)
         check_count("minibatches", self.minibatches, most=self.trials or 16)
         check_count("trials", 2 if self.trials is None else self.trials, 2)
         check_choice("optimizer", self.optimizer, get_args(Optimizer))
-        for name in ("learning_rate", "clip"):
-            check_number(name, getattr(self, name), 0)
-        for name in ("discount", "gae_lambda", "entropy"):
-            check_between(name, getattr(self, name), 0, 1)
+        check_number("clip", self.clip, 0)
+        if self.learning_rate is not None:
+            check_number("learning_rate", self.learning_rate, 0)
+        for name in ("discount", "gae_lambda", "entropy", "entropy_floor"):
+            if (value := getattr(self, name)) is not None:
+                check_between(name, value, 0, 1)

@@ -15,10 +15,9 @@ class Rollout(NamedTuple):
 
     tokens: Tensor  # +
     hints: Tensor  # +, what only the critic reads
-    best: Tensor  # +, the part of the value that the hidden task gives away
     actions: Tensor
     log_probabilities: Tensor
-    rewards: Tensor
+    rewards: Tensor  # for an informed critic, minus the regret of each action
     lengths: Tensor
     cut: Tensor
     barred: Tensor  # the actor's outputs that masks forbade; of no width, if there were none
@@ -44,7 +43,7 @@ def roll_out(
             barred[len(steps)] = actor.barred
         steps.append((actor.tokens, actor.outputs, action))
         if informed:
-            secrets.append(environment.secrets())
+            secrets.append(environment.gaps())
         return action
 
     played = play(environment, task, lambda: act, with_regrets=False)
@@ -55,20 +54,22 @@ def roll_out(
 
     tokens, outputs, actions = map(stacked, zip(*steps, strict=True))
     hints = (torch.arange(len(steps)) / environment.horizon)[:, None].expand(len(tokens), -1, 1)
-    best = torch.zeros_like(hints[..., 0])
+    rewards = played.rewards.astype(np.float32)
     if informed:
-        best, gaps = (stacked(part).float() for part in zip(*secrets, strict=True))
+        gaps = stacked(secrets).float()
+        # Regrets rank policies as the rewards do, without the noise of drawing those.
+        rewards = -gaps.gather(2, actions[..., None])[:, :-1, 0].numpy()
         # Actions are ranked by their gaps, so the critic need not learn each one's name.
         gaps, order = gaps.sort(2)
         chances = outputs.softmax(2).gather(2, order)
         hints = torch.cat([hints, (gaps * chances).sum(2, keepdim=True) * 4, gaps, chances], dim=2)
     logs = actor.policy.likelihood(outputs[:, :-1], actions[:, :-1])[0]
-    facts = played.rewards.astype(np.float32), played.lengths, played.last.cut
+    facts = rewards, played.lengths, played.last.cut
     masks = np.zeros((*outputs.shape[:2], outputs.shape[2] * bool(barred)), bool)
     for step, mask in barred.items():
         masks[:, step] = mask
     rest = map(torch.from_numpy, (*facts, masks[:, :-1]))
-    return Rollout(tokens, hints, best, actions[:, :-1], logs, *rest)
+    return Rollout(tokens, hints, actions[:, :-1], logs, *rest)
 
 
 def advantages(rollout: Rollout, values: Tensor, discount: float, smoothing: float) -> Tensor:
