@@ -7,6 +7,7 @@ include_patterns = ["README.md", "CHANGELOG.md", "benchmarks/README.md", "docs/*
 exclude_patterns = [".*", "build", "runs"]  # so that they are not searched
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title, html_show_copyright = "furo", project, False
+smartquotes = False  # they would turn the dashes of a flag into one
 myst_heading_anchors = 4  # the same anchors as on GitHub
 
 default_role = "py:obj"  # a name in backticks links to its entry, if it has one
@@ -18,8 +19,9 @@ napoleon_use_ivar = True
 SIDEBAR = {
     "Walk-throughs": "walkthroughs/rig walkthroughs/amplifier walkthroughs/own-model",
     "Tasks": "signal classify text few-shot policy training",
-    "Library": "layers rtf streaming export gpu reference reference/*",
+    "Library": "layers rtf streaming export gpu",
     "Data": "files images outputs limits",
+    "Reference": "reference reference/*",
     "Project": "results ../benchmarks/README papers architecture ../CHANGELOG",
 }
 
