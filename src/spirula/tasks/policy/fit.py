@@ -189,7 +189,9 @@ class PolicyTask:
 
     def validate(self) -> dict[str, float]:
         returns, regrets, actor = [], [], self._current_actor()
-        for batch in range(1 if isinstance(self.environment, Gym) else 8):
+        # With few trials, luck would pick the best weights.
+        batches = min(4, -(-64 // self.trials)) if isinstance(self.environment, Gym) else 8
+        for batch in range(batches):
             random = np.random.default_rng([_VALIDATION_SEED, batch])
             rng = ShardedRNG(random, self.trials, processes.own_slice())
             played = play(self.environment, rng, actor.start)

@@ -14,6 +14,7 @@ from spirula.training.options import Settings
 
 _SURVEY_SEED = 2**43  # no step of training has it
 _MOST_TALLIED = 128  # actions; each has its own copy of the tally's network in a stream
+_CHEAPLY_TALLIED = 16  # actions; with more, a tally would cost more than the rest of the stack
 
 
 class Survey(NamedTuple):
@@ -82,14 +83,18 @@ def _for_paper(environment: Environment) -> Settings:
 
 
 def _for_gym(environment: Environment, random: Survey) -> Settings:
+    spaces, is_erratic = environment.spaces, _rewards_are_erratic(random, environment.episodes)
+    is_small_choice = spaces.choices == (spaces.actions,) and spaces.actions <= _CHEAPLY_TALLIED
+    has_tally = is_small_choice and (is_erratic or environment.episodes > 1)
     return {
-        "stack": "sum(16) tc(6, 64) tc(16) mlp(48)",
+        # Sums count, filters of a high order delay, and those of a low order smooth and fade.
+        "stack": "tally(16) " * has_tally + "sum(16) tc(6, 64) tc(16) mlp(48)",
         "critic_stack": None,
         "state_size": 2,
         "passes": 2,
         "learning_rate": 0.006,
         "discount": 0.99,
-        "gae_lambda": 0.6 if _rewards_are_erratic(random, environment.episodes) else 0.9,
+        "gae_lambda": 0.6 if is_erratic else 0.9,
         "entropy": 0.01,
         "entropy_floor": 0.6,
     }

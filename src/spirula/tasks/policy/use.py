@@ -62,7 +62,7 @@ def evaluate_policy(
         players = {name: partial(baseline, world) for name, baseline in world.baselines().items()}
         actor = cache(partial(Actor, policy, device=device_of(policy)))  # by number of rows
         players["agent"] = lambda rng: actor(len(rng)).start(rng if sample else None)
-        scores = {name: _Score(world, player, trials, seed) for name, player in players.items()}
+        scores = {name: Score(world, player, trials, seed) for name, player in players.items()}
         if picture is not None:
             title = "Mean reward so far" if isinstance(world, Gym) else "Mean regret so far"
             lines = {name: score.curve() for name, score in scores.items()}
@@ -78,13 +78,13 @@ def evaluate_policy(
     }
 
 
-class _Score:
+class Score:
     """Sums over trials, which are played in batches."""
 
     def __init__(
         self, world: Environment, player: Callable[[ShardedRNG], Player], trials: int, seed: int
     ) -> None:
-        self.trials, self.moments = trials, np.zeros(2)
+        self.trials, self.moments = trials, np.zeros((2, 2))  # of returns, and of regrets
         self.by_step, self.by_episode = np.zeros(world.horizon), np.zeros(world.episodes + 1)
         self.knows_regret, self.longest = not isinstance(world, Gym), 0
         size = max(1, min(_MOST_STEPS // world.horizon, 2048 if self.knows_regret else 50))
@@ -93,11 +93,10 @@ class _Score:
             rows = min(size, trials - first)
             task, choice = (ShardedRNG(one, rows, slice(None)) for one in streams)
             played = play(world, task, partial(player, choice))
-            returns, steps = played.rewards.sum(1), played.rewards.shape[1]
-            self.moments += returns.sum(), np.square(returns).sum()
-            self.by_step[:steps] += (
-                played.rewards if played.regrets is None else played.regrets
-            ).sum(0)
+            curves = played.rewards if played.regrets is None else played.regrets
+            totals, steps = np.stack([played.rewards.sum(1), curves.sum(1)]), curves.shape[1]
+            self.moments += totals.sum(1), np.square(totals).sum(1)
+            self.by_step[:steps] += curves.sum(0)
             np.add.at(self.by_episode, played.ended.cumsum(1) - played.ended, played.rewards)
             self.longest = max(self.longest, steps)
 
@@ -105,10 +104,12 @@ class _Score:
         return np.cumsum(self.by_step[: self.longest] / self.trials)
 
     def figures(self) -> dict[str, Any]:
-        mean, power = (self.moments / self.trials).tolist()
+        means, powers = self.moments / self.trials
+        intervals = 1.96 * np.sqrt((powers - means**2).clip(0) / (self.trials - 1))
+        regret = {"regret": float(means[1]), "regret_interval": float(intervals[1])}
         return {
-            "return": mean,
-            "interval": 1.96 * (max(0.0, power - mean**2) / (self.trials - 1)) ** 0.5,
-            **({"regret": float(self.curve()[-1])} if self.knows_regret else {}),
+            "return": float(means[0]),
+            "interval": float(intervals[0]),
+            **(regret if self.knows_regret else {}),
             "by_episode": (self.by_episode[:-1] / self.trials).tolist(),
         }
