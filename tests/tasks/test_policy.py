@@ -10,9 +10,12 @@ from helpers import assert_near, printed_json, spirula, trained
 
 from spirula import Agent, SpirulaError, load, save
 from spirula.environments import Bandit, Gym, ShardedRNG, TabularMDP, make_environment, play
+from spirula.environments.gym_spaces import describe, read, stack
+from spirula.models import SNAIL
 from spirula.tasks import FitPolicy, evaluate_policy, fit_policy
 from spirula.tasks.policy.agent import Actor
 from spirula.tasks.policy.fit import PolicyTask
+from spirula.tasks.policy.recipe import Survey, default_trials, with_defaults
 from spirula.tasks.policy.rollouts import advantages, roll_out
 
 SMALL = "--stack linear(8)tc(8)mlp(8) --quiet"
@@ -221,6 +224,9 @@ def test_an_image_encoder_of_ones_own_is_trained(tmp_path):
         ("Typing-v0", "TransformAction"),
         ("Broken-v0", "reward nan"),
         ("mdp --arms 3", "arms does not apply to mdp"),
+        ("Pixels-v0 --stack tally(4)", "Discrete action space"),
+        ("bandit --stack tally(0)", "width of tally"),
+        ("bandit --entropy-floor 2", "entropy_floor must be"),
         ("bandit --arms 1", "arms must be"),
         ("bandit --pulls 1000000000", "at most 1,000,000"),
         ("bandit --trials 1000000000", "GiB"),
@@ -280,3 +286,98 @@ def test_masked_actions_are_never_taken(place, tmp_path):
             assert agent.act(np.ones(4), np.arange(4) == door) == door
         with pytest.raises(SpirulaError, match="each of 4 options"):
             Agent(policy, observation_space=spaces.MultiBinary(4)).act(np.ones(4), [1, 0])
+
+
+class Cards(Doors):
+    """Only the open door with the highest number pays, and the doors are not observed."""
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(4, np.int8), super().reset(seed=seed)[1]
+
+    def step(self, action):
+        is_right = action == self.open.nonzero()[0][-1]
+        observation, _, *rest = super().step(action)
+        return observation, float(is_right), *rest
+
+
+def test_it_learns_under_masks():
+    """Door 3 is right when it is open, but 2 and 1 must be ranked too, for when it is not."""
+    sizes = {"stack": "linear(8)", "steps": 12, "trials": 32, "learning_rate": 0.03, "quiet": True}
+    policy = fit_policy(lambda: Cards("info"), **sizes)
+    result = evaluate_policy(policy, lambda: Cards("info"), trials=32)
+    assert result["return"] == 5 > 3 > result["baselines"]["random"]["return"]
+
+
+def tallying(name, stack="tally(4)", **sizes):
+    task = PolicyTask(make_environment(name, **sizes), FitPolicy(name, stack=stack, trials=8))
+    task.model.actor.leave.weight.data.normal_()
+    return task, roll_out(Actor(task.model, 8), task.environment, rng(8), rng(8, 1), False)
+
+
+@pytest.mark.parametrize("stack", ["tally(4)", "sum(2) Tally(4)"])
+def test_a_tally_streams_what_it_trains_and_is_saved(stack, tmp_path):
+    task, rollout = tallying("mdp", stack, episodes=3)
+    save(task.model, tmp_path)
+    outputs = load(tmp_path).actor(rollout.tokens[:, :-1])
+    assert_near(task.model.likelihood(outputs, rollout.actions)[0], rollout.log_probabilities, 1e-4)
+    assert rollout.log_probabilities.std() > 0.05
+
+
+def test_a_tally_treats_all_actions_alike():
+    task, rollout = tallying("bandit", pulls=12, arms=3)
+    renamed = task.model.actor(rollout.tokens[..., [2, 0, 1, 5, 3, 4, 6, 7]])
+    assert_near(renamed, task.model.actor(rollout.tokens)[..., [2, 0, 1]], 1e-5)
+
+
+def test_a_sum_counts_and_then_keeps_its_size():
+    block, x = SNAIL(1, 1, 10, "sum(1)").network[0], torch.ones(1, 50, 1)
+    sums = block(x)[0, :, 1]
+    assert_near(sums / sums[0], torch.arange(1.0, 51).clamp(max=10), 1e-5)
+
+
+def test_a_tally_beats_thompson_sampling_within_seconds(tmp_path):
+    policy = fit_policy("bandit", pulls=20, steps=40, trials=64, quiet=True, out=tmp_path / "agent")
+    result = evaluate_policy(policy, "bandit", trials=1000)
+    assert result["regret"] + result["regret_interval"] < result["baselines"]["thompson"]["regret"]
+    assert spirula(f"inspect {tmp_path}/agent --out {tmp_path}/agent.png") == 0
+
+
+@pytest.mark.parametrize(
+    ("rewards", "smoothing"),
+    [
+        (np.random.default_rng(0).random((8, 40)) < 0.1, 0.6),
+        (np.sin(np.arange(320).reshape(8, 40) / 5), 0.9),
+        (np.tile(np.arange(40) == 39, (8, 1)) - 0.01, 0.9),
+        (np.ones((8, 40)), 0.9),
+    ],
+    ids=["erratic", "smooth", "at the goal", "constant"],
+)
+def test_defaults_follow_from_random_play(rewards, smoothing):
+    world, random = Gym("CartPole-v1"), Survey(np.zeros(0), rewards * 1.0, np.full(8, 40))
+    options = with_defaults(FitPolicy("CartPole-v1", passes=7), world, random)
+    assert (options.gae_lambda, options.passes) == (smoothing, 7)
+    assert ("tally" in options.stack) == (smoothing == 0.6)
+    assert default_trials(world, random) == 96
+    assert default_trials(world, random._replace(lengths=np.arange(8) + 30)) == 16
+
+
+def test_the_entropy_bonus_rises_only_below_the_floor():
+    task = untrained("Parts-v0")
+    rollout = roll_out(Actor(task.model, 8), task.environment, rng(8), rng(8, 1), False)
+    undecided, certain = (
+        rollout._replace(log_probabilities=torch.full_like(rollout.rewards, value))
+        for value in (-np.log(3), -0.01)
+    )
+    assert task._entropy_bonus(undecided, 0) == pytest.approx(task.options.entropy)
+    assert task._entropy_bonus(certain, 0) > 10 * task.options.entropy
+    assert task._entropy_bonus(certain, 1) == 0
+
+
+def test_multi_discrete_observations_are_flattened_as_gymnasium_does():
+    space = spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[0, -1], [5, 0]], seed=0)
+    known, seen = describe("toy", Toy(space, spaces.Discrete(2))), [space.sample() for _ in "abc"]
+    found = stack(known, [read(known, one, space) for one in seen], space)
+    assert (found == [spaces.flatten(space, one) for one in seen]).all()
+    for wrong, message in ((seen[0] + 9, "outside"), (seen[0].ravel(), "shape")):
+        with pytest.raises(SpirulaError, match=message):
+            stack(known, [read(known, wrong, space)], space)

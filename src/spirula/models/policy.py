@@ -20,11 +20,27 @@ _FARTHEST = 10.0  # spreads from the mean; a good agent goes where random play d
 
 
 class Policy(nn.Module):
-    """Use it through `Agent`. The critic serves only in training.
+    """The actor and the critic of an agent, with the scaling of their inputs.
+
+    `fit_policy` makes one, and `Agent` plays it. The actor maps the tokens of a trial to the
+    distributions of its actions. The critic serves only in training.
 
     Args:
-        embedding: turns images (batch, channels, rows, columns), from 0 to 1, into vectors.
-        environment, sizes: what it was trained on, as (option, size) pairs.
+        spaces: What the agent observes, and what it can do.
+        actor: Maps (batch, time, channels) to (batch, time, spaces.actions): a logit for each
+            option of each discrete choice, and then the mean of each continuous action.
+        critic: Maps the same input, and what only it is told, to a value (batch, time, 1).
+        embedding: Turns images (batch, channels, rows, columns), from 0 to 1, into vectors.
+        environment: The name of the environment that it was trained on.
+        sizes: That environment's options, as pairs such as ("arms", 5).
+
+    Example:
+        >>> import torch
+        >>> from spirula.tasks import fit_policy
+        >>> policy = fit_policy("bandit", pulls=10, arms=3, steps=2, trials=16, quiet=True)
+        >>> tokens = torch.zeros(1, 10, len(policy.token_names()))
+        >>> policy.actor(tokens).shape
+        torch.Size([1, 10, 3])
     """
 
     def __init__(
@@ -57,10 +73,19 @@ class Policy(nn.Module):
     def tokens(
         self, observation: Array, last: tuple[Array, Array] | None, reward: Array, ended: Array
     ) -> Array:
-        """(rows, token_size): the observation, the last action and reward, and the end flag.
+        """Make one step of input for a batch of trials.
 
-        `last` is the step before: its tokens and its action. A choice comes twice, once
-        weighted by its reward, and a discrete observation is repeated beside its action.
+        Args:
+            observation: The flat observations, (batch, size). A discrete one is one-hot.
+            last: The tokens (batch, token_size) and the actions of the step before, or None at
+                the first step. Actions are (batch,) or (batch, choices + numbers).
+            reward: What those actions earned, (batch,).
+            ended: Whether they ended an episode, (batch,).
+
+        Returns:
+            The tokens, (batch, token_size), whose channels `token_names` lists. A discrete action
+            comes twice, once weighted by its reward. A discrete observation is repeated in the
+            next step, beside the action that was taken in it.
         """
         spaces, size = self.spaces, self.spaces.size
         tokens = np.zeros((len(observation), spaces.token_size), np.float32)
@@ -84,7 +109,11 @@ class Policy(nn.Module):
         return tokens
 
     def token_names(self) -> list[str]:
-        """What each channel of the actor's input is, for those who make it in another language."""
+        """Describe the actor's input, for a program that must make it without Python.
+
+        Returns:
+            The formula of each channel, in order.
+        """
         spaces, bound = self.spaces, f", within +-{_FARTHEST:g}"
 
         def scaled(scaling: Scaling, i: int, name: str) -> str:
@@ -111,7 +140,11 @@ class Policy(nn.Module):
         return names + [f"{name}; 0 at first" for name in later]
 
     def output_names(self) -> list[str]:
-        """What each of the actor's outputs is."""
+        """Describe the actor's output.
+
+        Returns:
+            The meaning of each channel, in order.
+        """
         choices, ends = (
             enumerate(self.spaces.choices),
             enumerate(zip(*self.spaces.ends, strict=True)),
@@ -126,6 +159,8 @@ class Policy(nn.Module):
         """Point a first attention block at the steps that were taken in the present state.
 
         Rewards alone take very long to find that match. What to do with it is left to learn.
+
+        :meta private:
         """
         snail = self.actor.snail if isinstance(self.actor, Tally) else self.actor
         size, first = self.spaces.size, snail.network[0] if snail else None
@@ -137,7 +172,14 @@ class Policy(nn.Module):
             first.project.weight[first.k_size : first.k_size + keys, size : 2 * size] = codes
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """The actor's input: tokens (..., token_size) with their images turned into vectors."""
+        """Turn the images within tokens into vectors.
+
+        Args:
+            tokens: What `tokens` gave, (..., token_size).
+
+        Returns:
+            The actor's input, (..., actor.in_channels). Without an image, it is the tokens.
+        """
         if self.embedding is None or (image := self.spaces.pixels) is None:
             return tokens
         before, pixels, after = tokens.tensor_split([image.start, image.stop], dim=-1)
@@ -146,9 +188,14 @@ class Policy(nn.Module):
         return torch.cat([before, vectors.reshape(*after.shape[:-1], -1), after], dim=-1)
 
     def likelihood(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probabilities of actions under the actor's outputs, and the entropies.
+        """Score actions under the distributions that the actor gave.
 
-        outputs is (..., spaces.actions), and both results are (...).
+        Args:
+            outputs: The actor's outputs, (..., spaces.actions).
+            actions: The actions, (..., choices + numbers), or (...) for one discrete choice.
+
+        Returns:
+            The actions' log-probabilities and the distributions' entropies, each of shape (...).
         """
         spaces, terms = self.spaces, []
         actions = actions.reshape(*outputs.shape[:-1], -1)

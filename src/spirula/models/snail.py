@@ -56,7 +56,8 @@ class FilterBlock(Composite):
 class SumBlock(Composite):
     """Appends running sums of one projection of its input, each multiplied by another.
 
-    The sums count events without ever forgetting, and the present step picks which to read.
+    The sums count events without ever forgetting, and the present step picks which to read. After
+    `seq_len` steps they go on as means, so they keep the size that they had in training.
     """
 
     in_channels: int
@@ -67,13 +68,15 @@ class SumBlock(Composite):
         self.in_channels, self.size = in_channels, check_count("size", size)
         self.out_channels, self.seq_len = in_channels + size, check_count("seq_len", seq_len)
         self.write, self.read = nn.Linear(in_channels, size), nn.Linear(in_channels, size)
-        self.sums = RunningSum(size)
+        self.sums = RunningSum(size + 1)  # the last counts the steps
 
     def parts(self) -> list[Layer]:
         return [self.sums]
 
     def flow(self, x: Tensor, through: Through) -> Tensor:
-        sums = through(self.sums, call_linear(self.write, x)) * self.seq_len**-0.5
+        terms = torch.cat([call_linear(self.write, x), x[..., :1] * 0 + 1], dim=2)
+        sums, steps = through(self.sums, terms).split([self.size, 1], dim=2)
+        sums = sums * (self.seq_len**0.5 / steps.clamp(min=self.seq_len))
         return torch.cat([x, sums * call_linear(self.read, x)], dim=2)
 
 

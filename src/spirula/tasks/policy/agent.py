@@ -91,11 +91,24 @@ class Actor:
 
 
 class Agent:
-    """A trained policy that acts and observes in turn, and remembers until `reset`.
+    """A trained policy that plays one trial, a step at a time, and remembers it until `reset`.
+
+    Call `act` and `observe` in turn.
 
     Args:
-        sample: draw actions as in training, in place of taking the likeliest.
-        observation_space: Gymnasium's. It is needed only if observations have parts.
+        model: A `Policy`, or the folder that holds one.
+        sample: Whether to sample each action, as in training. Otherwise it takes the likeliest.
+        seed: The seed for those samples.
+        observation_space: The environment's Gymnasium space. It is needed unless the space is a
+            `Box`, or a `Discrete` that starts at 0.
+
+    Example:
+        >>> from spirula import Agent
+        >>> from spirula.tasks import fit_policy
+        >>> agent = Agent(fit_policy("bandit", pulls=10, arms=3, steps=2, trials=16, quiet=True))
+        >>> agent.act(mask=[False, True, False])
+        1
+        >>> agent.observe(reward=1.0)
     """
 
     def __init__(
@@ -112,14 +125,21 @@ class Agent:
         self.reset()
 
     def reset(self) -> None:
-        """Forget everything, for a new trial."""
+        """Forget all that has happened, to begin a new trial."""
         self._actor.start(self._rng)
         self._last: tuple[float, bool] | None = 0.0, False
 
     def act(self, observation: Any = (), mask: Any = None) -> Any:
-        """The action, as the environment takes it. A bandit has no observation.
+        """Choose the next action.
 
-        `mask` has a flag for each option of each choice, which is true where it is allowed.
+        Args:
+            observation: One observation, as the environment gave it. A bandit has none.
+            mask: A flag for each discrete action, which is true if it is allowed. For several
+                choices at once, give each one's flags in turn. The default is the observation's
+                "action_mask", if it has one.
+
+        Returns:
+            The action, in the form that the environment's `step` takes.
         """
         if self._last is None:
             raise SpirulaError("Call observe(reward) with the last action's reward, or reset().")
@@ -136,7 +156,12 @@ class Agent:
         return self.policy.spaces.for_environment(action)[0]
 
     def observe(self, reward: float, ended: bool = False) -> None:
-        """Report what the last action earned, and whether it ended an episode."""
+        """Report the result of the last action.
+
+        Args:
+            reward: The reward that it earned, in the environment's units.
+            ended: Whether it ended an episode. The memory goes on into the next episode.
+        """
         if self._last is not None:
             raise SpirulaError("There is no action to report on: call act() first.")
         if not np.isfinite(reward):

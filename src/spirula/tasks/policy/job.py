@@ -13,21 +13,22 @@ from spirula.tasks.policy.options import FitPolicy
 @dataclass(kw_only=True)
 class EvalPolicy(Eval):
     trials: int | None = None
-    """Trials to play. By default 10,000, or 100 on Gymnasium."""
+    """The number of trials to play. The default is 10,000, or 100 on Gymnasium."""
     episodes: int | None = None
-    """Episodes in a trial. By default as in training."""
+    """The number of episodes in a trial. The default is that of training."""
     pulls: int | None = None
-    """Steps in a bandit's trial. By default as in training."""
+    """The number of steps in a trial of bandit. The default is that of training."""
     arms: int | None = None
-    """A bandit's arms, as in training."""
+    """The number of arms in bandit, which must be that of training."""
     horizon: int | None = None
-    """The most steps in a trial. By default as in training."""
+    """The most steps in a trial of a Gymnasium environment. The default is that of training."""
     seed: int | None = None
-    """The same seed gives the same episodes."""
+    """The seed from which the trials are drawn. The default is 0."""
     sample: bool = False
-    """Draw actions, in place of taking the likeliest."""
+    """Sample each action from the policy. Otherwise the agent takes the likeliest action."""
     out: Path | None = None
-    """A new picture of the regret. By default, MODEL-regret.png, or the next free name."""
+    """The file for a plot of the regret or, on Gymnasium, of the reward so far. The default is
+    MODEL-regret.png, or the next free name."""
 
     def call(self, evaluate: Callable[..., Figures], model: Any) -> Figures:
         flags, usual = self.own_flags(), Path(f"{self.model.resolve().name}-regret.png")

@@ -41,11 +41,29 @@ def evaluate_policy(
     overwrite: bool = False,
     **sizes: int,
 ) -> dict[str, Any]:
-    """The mean return of a trial and the half-width of its 95% interval, with the baselines'.
+    """Score an agent on fresh trials, beside the baselines on the same trials.
 
-    `environment` is what `FitPolicy` takes. The agent plays on the device that the model is on.
-    All play the same tasks: 10,000, or 100 on Gymnasium. `sizes` (pulls, arms, episodes, horizon)
-    default to those of training. `plot` shows the regret or, on Gymnasium, the rewards so far.
+    Args:
+        model: A `Policy`, or the folder that holds one. It plays on the device that it is on.
+        environment: "bandit", "mdp", a Gymnasium id, an environment, or a function that makes one.
+        trials: The number of trials to play. The default is 10,000, or 100 on Gymnasium.
+        seed: The seed from which the trials are drawn. None of them was seen in training.
+        sample: Whether to sample each action. Otherwise the agent takes the likeliest.
+        plot: A file for a picture of the regret or, on Gymnasium, of the reward so far.
+        overwrite: Whether the picture may replace a file.
+        **sizes: Any of `pulls`, `arms`, `episodes` and `horizon`. The default is as in training.
+
+    Returns:
+        The mean "return" of a trial, the half-width of its 95% "interval", and the mean return
+        "by_episode". Bandits and MDPs add the "regret" against a player who knows the task, and
+        the "regret_interval". "baselines" has the same figures for each baseline, by name.
+        "trials" and "plot" repeat the arguments.
+
+    Example:
+        >>> from spirula.tasks import evaluate_policy, fit_policy
+        >>> policy = fit_policy("bandit", pulls=10, arms=3, steps=2, trials=16, quiet=True)
+        >>> sorted(evaluate_policy(policy, "bandit", trials=16)["baselines"])
+        ['random', 'thompson', 'ucb1']
     """
     from spirula.tasks import pictures  # other jobs need not wait for matplotlib
 
