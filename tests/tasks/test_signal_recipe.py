@@ -7,9 +7,9 @@ import pytest
 import torch
 from scipy.signal import lfilter
 
-from spirula import Stream, load
-from spirula.tasks import FitSignal
-from spirula.tasks.signal import trials
+from spirula import SignalModel, Stream, load
+from spirula.tasks import FitSignal, inspect_model, pictures
+from spirula.tasks.signal import ensemble, trials
 from spirula.tasks.signal.plants import fit_plants
 from spirula.tasks.signal.recipe import Recipe, propose
 from spirula.tasks.signal.runs import Runs
@@ -140,3 +140,30 @@ def test_a_small_gain_counts_only_on_many_independent_misses():
     drift = noise.cumsum(0)
     assert is_clearly_smaller(0.95 * noise, noise)
     assert not is_clearly_smaller(0.95 * drift, drift)
+
+
+@pytest.mark.parametrize(("noise", "kept"), [(1e-3, 1), (1.0, 4)])
+def test_an_ensemble_keeps_only_the_members_that_lower_its_error(noise, kept):
+    u = np.random.default_rng(0).normal(size=(2000, 1))
+    model = SignalModel(1, 1, width=4, blocks=1, state_size=2, members=5).eval()
+    model.shares[:] = torch.tensor([0.25] * 4 + [0])  # the last has not been trained
+    for network in model.networks:
+        for weight in network[-1].parameters():
+            weight.data = noise * torch.randn_like(weight)
+    validation = Validation(Runs([(u, 0.1 * u)], 0.1, is_audio=False), model)
+    pruned = ensemble.prune(model, validation)
+    assert (pruned.members, len(pruned.networks), float(pruned.shares.sum())) == (kept, kept, 1)
+    assert rms(validation.misses(pruned)) < 1.01 * rms(validation.misses(model))
+
+
+def test_inspect_gives_the_response_at_the_working_level(monkeypatch):
+    """This tanh has a gain of 5 at rest, and of about 0.8 on average over unit noise."""
+
+    class Relay(SignalModel):
+        def flow(self, x, through):
+            return (5 * x).tanh() + 0 * super().flow(x, through)
+
+    gains = []
+    monkeypatch.setattr(pictures, "bode", lambda _, lines, __: gains.extend(lines.values()) or [])
+    inspect_model(Relay(1, 1, width=2, blocks=1, state_size=2))
+    assert 0.3 < abs(gains[0]).max() < 1.5

@@ -1,4 +1,4 @@
-"""What a model is and what it has learned, in figures. `pictures.py` draws them."""
+"""Measuring a model and its filters. `pictures.py` draws the plots."""
 
 import copy
 import json
@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from spirula.data.records.sources import as_list
 from spirula.errors import SpirulaError
 from spirula.layers import RTF, AttentionBlock, Layer, Sequential
 from spirula.layers.fixed import FixedFilter, RunningSum
@@ -25,6 +26,7 @@ from spirula.tasks.signal.reading import input_names, output_names
 _LONGEST_PROBE, _LONGEST_WITH_ATTENTION = 1 << 16, 256
 _MOST_ROOTS, _HIGHEST_ORDER = 4096, 256  # finding roots costs the cube of the order
 _MOST_PATHS = 9
+_PROBE_ROWS, _NOISE_POLES = 1 << 16, (0.0, 0.5, 0.8, 0.95, 0.99, 0.998)
 
 
 class _Path(NamedTuple):
@@ -43,12 +45,23 @@ def inspect_model(
     overwrite: bool = False,
     **selection: Any,
 ) -> dict[str, Any]:
-    """Return a model's size, memory and stability, and draw it in the picture `out`, if given.
+    """Measure a model's size, memory and stability, and plot what it has learned.
 
-    With `data`, the picture shows the model at work on it. For a signal model, `data` and
-    `selection` are as in `evaluate_signal`; for a few-shot model, `selection` takes `split`.
+    Args:
+        model: A Spirula layer or model, or its folder.
+        out: A .png, .svg or .pdf file for the plot. Without it, nothing is drawn.
+        data: Data on which to plot a signal model's predictions or a few-shot model's attention.
+        overwrite: Whether to replace `out` if it exists.
+        selection: The options of `evaluate_signal` for a signal model, or `split` for a few-shot
+            model.
+
+    Returns:
+        The model's "type", its number of "parameters", its "receptive_field" (None if unbounded),
+        the "memory_length" of its linear response, its numbers of "filters" and
+        "unstable_filters", and the magnitude of its "largest_pole". A signal model adds its
+        "sample_rate", "time_step", "delay", "dead_time" and "integrators".
     """
-    if data is None and (given := [name for name, value in selection.items() if value]):
+    if data is None and (given := [name for name, value in selection.items() if as_list(value)]):
         raise SpirulaError(f"{min(given)} needs data to apply to.")
     found = open_as(nn.Module, model)
     job = job_of(found)
@@ -67,7 +80,7 @@ def inspect_model(
         if not isinstance(model, nn.Module) and (metrics := Path(model) / METRICS).is_file():
             panels.append(pictures.training_curve(_history(metrics)))
         panels += [pictures.attention(*pair) for pair in _attention_maps(layer, scene.tokens)]
-        if not panels and (response := _response_at_rest(layer, [])) is not None:
+        if not panels and (response := _linear_response(layer, [])) is not None:
             panels.append(pictures.impulse_response(response[:, :8]))
         pictures.draw(picture, panels, scene.panels)
     return facts
@@ -93,7 +106,7 @@ def _examine(model: nn.Module, layer: Layer) -> tuple[dict[str, Any], list[pictu
     filters = [module for module in layer.modules() if isinstance(module, RTF)]
     fixed = [module for module in layer.modules() if isinstance(module, FixedFilter)]
     poles, zeros = _roots([*fixed, *filters])
-    response = _response_at_rest(layer, filters)
+    response = _linear_response(layer, filters)
     facts = {
         "type": type(model).__name__,
         "parameters": weights,
@@ -132,7 +145,7 @@ def _paths(layer: Layer, filters: list[RTF], total: NDArray[Any]) -> list[_Path]
         return [_Path(f"input {n}", 0, taps) for n, taps in enumerate(total.T[:_MOST_PATHS])]
     paths = []
     for output, target in enumerate(output_names(layer)[: -(-_MOST_PATHS // layer.in_channels)]):
-        own = total if layer.out_channels == 1 else _response_at_rest(layer, filters, output)
+        own = total if layer.out_channels == 1 else _linear_response(layer, filters, output)
         assert own is not None
         named = zip(input_names(layer), own.T, strict=True)
         paths += [_Path(f"{name} to {target}", output, taps) for name, taps in named]
@@ -178,10 +191,14 @@ def _roots(filters: list[RTF | FixedFilter]) -> tuple[NDArray[Any], NDArray[Any]
     return np.concatenate(poles), np.concatenate([np.roots(b) for b in numerators])
 
 
-def _response_at_rest(
+def _linear_response(
     layer: Layer, filters: list[RTF], output: int | None = None
 ) -> NDArray[Any] | None:
-    """(lags, inputs): how an output, or their sum, moves with a small input that many steps ago."""
+    """(lags, inputs): how an output, or their sum, moves with a small change that many steps ago.
+
+    For a signal model, this is averaged over random inputs at the level of its training data, which
+    gives its best linear approximation. Exactly at rest, where it was never trained, it may differ.
+    """
     if layer.in_channels is None or isinstance(layer, Classifier):  # a mean never forgets
         return None
     if any(isinstance(module, RunningSum) for module in layer.modules()):  # nor does a sum
@@ -195,20 +212,38 @@ def _response_at_rest(
         if not filters:
             return None
         longest = min(longest, _LONGEST_WITH_ATTENTION)
-    rest = (
-        layer.input_scaling.mean
-        if isinstance(layer, SignalModel)
-        else torch.zeros(layer.in_channels)
-    )
     dtype = next(layer.parameters()).dtype
     length = 1024 + 2 * max(getattr(layer, "dead_time", ()), default=0)
     while True:
-        x = rest.to(dtype).repeat(1, int(min(length, longest)), 1).requires_grad_()
-        y = layer(x)[0, -1, slice(None) if output is None else output].sum()
-        response = torch.autograd.grad(y, x)[0][0].flip(0).double().numpy()
+        x = torch.zeros(1, int(min(length, longest)), layer.in_channels, dtype=dtype)
+        if isinstance(layer, SignalModel):
+            x = _typical_inputs(layer, x.shape[1])
+        with torch.enable_grad():
+            y = layer(x.requires_grad_())[:, -1, slice(None) if output is None else output].sum()
+        response = torch.autograd.grad(y, x)[0].mean(0).flip(0).double().numpy()
         if length >= longest or _memory_length(response) < length / 2:
             return response
         length *= 4
+
+
+def _typical_inputs(model: SignalModel, length: int) -> Tensor:
+    """(runs, length, inputs): noise with the mean and the spread of the training inputs.
+
+    The model does not store their spectrum, so the noise is low-passed until the outputs have about
+    their own spread too.
+    """
+    runs = 1 if model.is_linear else int(np.clip(_PROBE_ROWS // length, 4, 32))
+    white = np.random.default_rng(0).normal(size=(runs, length, model.in_channels))
+
+    def coloured(pole: float) -> Tensor:
+        noise = scipy.signal.lfilter([math.sqrt(1 - pole**2)], [1, -pole], white, axis=1)
+        return model.input_scaling.undo(torch.from_numpy(noise))
+
+    def mismatch(x: Tensor) -> float:
+        level = model.target_scaling(model(x[:4])[:, length // 2 :]).std(correction=0)
+        return abs(math.log(float(level) + 1e-30))
+
+    return min(map(coloured, _NOISE_POLES), key=mismatch)
 
 
 def _memory_length(response: NDArray[Any]) -> int:

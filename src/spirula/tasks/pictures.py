@@ -117,7 +117,7 @@ def bode(frequencies: Array, responses: Mapping[str, Array], step: float | None)
 
 
 def impulse_response(
-    response: Array, title: str = "Impulse response at rest", step: float | None = None
+    response: Array, title: str = "Impulse response", step: float | None = None
 ) -> Panel:
     def panel(axes: Axes) -> None:
         label, scale = _time_axis(len(response), step)

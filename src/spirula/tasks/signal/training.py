@@ -8,7 +8,7 @@ import numpy as np
 from spirula.models import SignalModel
 from spirula.models.folder import open_as, save, snapshot
 from spirula.ops import Array
-from spirula.tasks.signal import released, trials
+from spirula.tasks.signal import ensemble, released, trials
 from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.plants import fit_plants
 from spirula.tasks.signal.recipe import Recipe, build, propose
@@ -89,6 +89,9 @@ def fit_runs(
     network = _simplest_good(networks, misses)
     # An integrator adds up a network's bias without limit, which short stretches hardly show.
     is_better = is_clearly_smaller(misses[network] * (2 if plant.integrates else 1), misses[plant])
+    if is_better and options.members is None and not recipe.is_from_0_2:
+        network = ensemble.prune(network, validation)
+        misses[network] = validation.misses(network)
     best = network if is_better else plant
     processes.agree(None)  # every process has read the folder before its model is replaced
     if options.out and best is not kept and processes.index() == 0:

@@ -130,7 +130,7 @@ def run_signal(
     check_choice("raw", raw or "f32le", get_args(pipes.Raw))
     if raw and not is_pipe and out != PIPE:
         raise SpirulaError("raw is the format of a pipe, and neither side is one.")
-    simulation, rate = _start_simulation(model, warmup, reading), None
+    simulation, rate = _start_simulation(model, warmup, reading, is_live=True), None
     if source and is_pipe:
         blocks = _pipe_blocks(model, source, raw, warmup, reading)
         answers = _answers(simulation, blocks, source)
@@ -147,14 +147,16 @@ def run_signal(
     )
 
 
-def _start_simulation(model: SignalModel, warmup: int, reading: Reading) -> Simulation:
+def _start_simulation(
+    model: SignalModel, warmup: int, reading: Reading, is_live: bool = False
+) -> Simulation:
     if warmup and model.sample_rate:
         raise SpirulaError("A model of audio starts in silence, so run takes no --warmup.")
     if not warmup and as_list(reading.get("target")):
         raise SpirulaError("run reads the target only for --warmup. To score the model, use eval.")
     if model.integrates and not warmup:
         _log.warning("This model integrates, so without --warmup its start is a guess.")
-    return Simulation({"model": model}, offset_for(model, reading), warmup)
+    return Simulation({"model": model}, offset_for(model, reading), warmup, is_live)
 
 
 def check_overflow(outputs: Block, source: object) -> None:
