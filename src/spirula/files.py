@@ -163,7 +163,7 @@ def _claim_file(path: Path, overwrite: bool, sources: Iterable[Path]) -> Iterato
 
 
 def _hidden_beside(target: Path, suffix: str) -> Path:
-    """The name is the same in every run, so each clears what a killed one left."""
+    """A hidden name that is the same in every run, so each clears what a killed one left."""
     checksum = zlib.crc32(os.fsencode(target.name))
     return target.with_name(f".{target.stem[:40]}.{checksum:08x}{suffix or '.part'}")
 
@@ -214,7 +214,7 @@ def _quietly(remove: Callable[[], None]) -> None:
 
 @contextmanager
 def _syncing(file: FileIO) -> Iterator[None]:
-    """A thread does the waiting for the disk, so that a live stream never does."""
+    """Sync the file to disk from another thread, so that a live stream never waits for it."""
     finished = threading.Event()
 
     def sync() -> None:

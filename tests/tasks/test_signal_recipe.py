@@ -69,7 +69,7 @@ def fit(runs, folder, description=(), **settings):
 )
 def test_a_plant_is_found_and_holds_on_another_run(system, is_found):
     runs = Runs([record(system)], 0.1, is_audio=False)
-    model = min(fit_plants(runs, None), key=lambda m: rms(Validation(runs, m).misses(m)))
+    model = min(fit_plants(runs, None), key=lambda m: rms(Validation(runs, m).residuals(m)))
     assert is_found(model)
     assert free_run_error(model, *record(system, seed=1)) < 0.03
     y = model(model.input_scaling.mean.expand(1, 3000, 1))
@@ -135,7 +135,7 @@ def test_trials_tell_how_long_a_member_trains(best_steps, plan, monkeypatch):
     assert (chosen.has_plant, chosen.members, chosen.steps) == (True, *plan)
 
 
-def test_a_small_gain_counts_only_on_many_independent_misses():
+def test_a_small_gain_counts_only_on_many_independent_residuals():
     noise = np.random.default_rng(0).normal(size=(2000, 1))
     drift = noise.cumsum(0)
     assert is_clearly_smaller(0.95 * noise, noise)
@@ -153,7 +153,7 @@ def test_an_ensemble_keeps_only_the_members_that_lower_its_error(noise, kept):
     validation = Validation(Runs([(u, 0.1 * u)], 0.1, is_audio=False), model)
     pruned = ensemble.prune(model, validation)
     assert (pruned.members, len(pruned.networks), float(pruned.shares.sum())) == (kept, kept, 1)
-    assert rms(validation.misses(pruned)) < 1.01 * rms(validation.misses(model))
+    assert rms(validation.residuals(pruned)) < 1.01 * rms(validation.residuals(model))
 
 
 def test_inspect_gives_the_response_at_the_working_level(monkeypatch):

@@ -73,7 +73,7 @@ def read_audio(path: File, audio: Audio, rows: Rows, gaps: bool = False) -> Iter
 
 
 def read_recording(file: File) -> tuple[NDArray[np.float32], int]:
-    """All its samples (time, channels), and their rate."""
+    """Return all the samples, of shape (time, channels), and their rate."""
     with open_audio(file) as audio:
         size = 4 * (audio.length or 0) * audio.channels
         check_memory(file, size, "cut it into shorter recordings")

@@ -110,7 +110,7 @@ def _open(file: File) -> Iterator[Image.Image]:
 
 @contextmanager
 def _image_errors(name: object) -> Iterator[None]:
-    """Name the image in every fault. Pillow's warnings are of odd metadata, or of size."""
+    """Name the image in every fault. Pillow warns only of odd metadata or size."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -28,7 +28,7 @@ class Npz:
             return shape, dtype
 
     def size(self, name: str) -> int:
-        """Its bytes, unpacked."""
+        """The array's size in bytes, once unpacked."""
         return self._archive.infolist()[self.names.index(name)].file_size
 
     def whole(self, name: str) -> NDArray[Any]:

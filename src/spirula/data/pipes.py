@@ -27,10 +27,10 @@ from spirula.files import PIPE
 
 Raw = Literal["f32le", "s16le"]
 
-_FORMATS = {"f32le": ("<f4", 1), "s16le": ("<i2", 32768)}  # type and full scale
+_FORMATS = {"f32le": ("<f4", 1), "s16le": ("<i2", 32768)}  # each format's type and full scale
 _READ_BYTES, _LONGEST_LINE = 1 << 16, 1 << 20
-_MOST_SETTINGS = 50  # lines that start with words, after which they are taken for data
-_MOST_PARTS = 8  # lines that are awaited after one like 5,y:2
+_MOST_SETTINGS = 50  # after this many lines that start with words, they count as data
+_MOST_PARTS = 8  # wait for this many lines after a partial one, such as 5,y:2
 _NAME = Path("The pipe")
 
 

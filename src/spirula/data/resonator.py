@@ -8,7 +8,7 @@ _FREQUENCY, _DAMPING, _STIFFENING = 0.6, 0.08, 0.05  # the frequency is in radia
 
 
 def simulate(length: int, seed: int) -> NDArray[np.float64]:
-    """(length, 2): a random force, and the position that it causes."""
+    """Return a random force and the position that it causes, as an array (length, 2)."""
     noise = np.random.default_rng(seed).standard_normal(length + 2)
     forces = np.convolve(noise, [0.25, 0.5, 0.25], "valid")
     position, velocity, positions = 0.0, 0.0, []

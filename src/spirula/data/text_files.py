@@ -74,7 +74,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def _read_to_line_end(file: IO[bytes]) -> bytes:
-    """Text that already ends where a line does is not copied again, which saves much time."""
+    """Read a block up to a line's end, so that the text need not be copied again."""
     if not file.seekable():
         return file.read(READ_BYTES)
     start = file.tell()
@@ -104,7 +104,7 @@ def _copy_sheet(path: Path, file: IO[bytes], copy: IO[str]) -> int:
     try:
         check_unpacked_size(path, ZipFile(file), MAX_SHEET_BYTES)
         with (
-            warnings.catch_warnings(action="ignore"),  # they are of styles
+            warnings.catch_warnings(action="ignore"),  # the warnings are about styles
             closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
         ):
             sheets = [sheet for sheet in book.worksheets if _holds(sheet, int | float)]

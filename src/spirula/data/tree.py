@@ -36,7 +36,10 @@ class Member:
     def open(self, mode: str) -> BinaryIO:
         if self.info.flag_bits & ENCRYPTED:
             raise SpirulaError(f"{self} is encrypted; unpack the zip first.")
-        if self.info.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # others unpack without bound
+        if self.info.compress_type not in (
+            ZIP_STORED,
+            ZIP_DEFLATED,
+        ):  # other methods cannot limit the unpacked size
             raise SpirulaError(f"{self} is compressed in an unusual way; unpack the zip first.")
         if self.info.file_size > MAX_MEMBER_BYTES:
             raise SpirulaError(f"{self} unpacks past the limit of {MAX_MEMBER_BYTES >> 20} MiB.")
@@ -82,7 +85,7 @@ def split_path(text: str) -> Parts:
 
 
 def _walk(folder: Path, parts: Parts, above: tuple[Path, ...]) -> Iterator[tuple[Parts, Path]]:
-    if (real := folder.resolve()) in above:  # a link back up
+    if (real := folder.resolve()) in above:  # a symbolic link leads back to a parent
         return
     with system_errors("read", folder):
         for path in sorted(folder.iterdir()):

@@ -33,7 +33,7 @@ Writer = Callable[[io.FileIO, Blocks], int]  # it returns the rows written
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _LARGEST_RIFF = 2**32 - 2**16  # WAV counts bytes in 32 bits, and becomes RF64 past that
 _MOST_FLAC_CHANNELS, _HIGHEST_FLAC_RATE = 8, 655_350
-_MANY_CELLS = 2**14  # in a block. Fewer come from short files, which would not repay Polars' import
+_MANY_CELLS = 2**14  # Smaller blocks come from short files, which do not repay importing Polars.
 _log = logging.getLogger("spirula")
 
 
@@ -125,7 +125,7 @@ def _write_table(names: Sequence[str], separator: str, file: io.FileIO, blocks: 
 
 
 def _as_rows(block: NDArray[Any], separator: str) -> bytes:
-    """With enough digits to read back exactly."""
+    """Format a block as text, with enough digits to read it back exactly."""
     if block.size >= _MANY_CELLS and block.dtype in (np.float32, np.float64):
         from spirula.data.tables.frames import pl
 
@@ -156,7 +156,7 @@ def _write_wav(channels: int, rate: int, file: io.FileIO, blocks: Blocks) -> int
 
 
 def _wav_header(channels: int, rate: int, frames: int) -> bytes:
-    """For 32-bit floats. A padding chunk keeps room for the 64-bit sizes of RF64."""
+    """The header for 32-bit floats. A padding chunk keeps room for the 64-bit sizes of RF64."""
     frame, unknown = 4 * channels, 2**32 - 1
     size, whole = frames * frame, frames * frame + 86
     is_long = whole > _LARGEST_RIFF
@@ -172,7 +172,7 @@ def _wav_header(channels: int, rate: int, frames: int) -> bytes:
 
 
 def _append(file: io.FileIO, content: bytes) -> None:
-    """All of it or none, so that a full disk leaves no part of a row."""
+    """Write all of the bytes or none, so that a full disk leaves no partial row."""
     end, rest = file.seek(0, io.SEEK_END), memoryview(content)
     try:
         while rest:

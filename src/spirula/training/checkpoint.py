@@ -1,4 +1,4 @@
-"""All that a run needs to go on, in one safetensors file that is replaced atomically."""
+"""All that a run needs to resume, in one safetensors file that is replaced atomically."""
 
 import dataclasses
 import json
@@ -59,7 +59,7 @@ def checkpoint_holds(folder: Path, name: str) -> bool:
 
 
 def last_figures(folder: Path) -> dict[str, float]:
-    """The figures at the checkpoint, or none. `read_checkpoint` reports any damage."""
+    """The metrics at the checkpoint, or none. `read_checkpoint` reports any damage."""
     history = _progress_in(folder).history
     return history[-1] if history else {}
 

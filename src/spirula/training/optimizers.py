@@ -9,7 +9,7 @@ from spirula.layers import RTF
 from spirula.training.options import Optimizer
 from spirula.training.soap import SOAP
 
-_LARGEST_NORM = 1.0  # of the gradient
+_LARGEST_NORM = 1.0  # the largest norm of the gradient
 _LARGEST_SIDE = 256  # rotating a longer side costs more time than it saves
 
 
@@ -44,7 +44,9 @@ def make_optimizer(
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
         if gradients:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            if not (norm.is_cpu and norm <= _LARGEST_NORM):  # elsewhere, asking would stall
+            if not (
+                norm.is_cpu and norm <= _LARGEST_NORM
+            ):  # on a GPU, reading the value would stall
                 torch._foreach_mul_(gradients, (_LARGEST_NORM / (norm + 1e-6)).clamp(max=1))
 
     optimizer.register_step_pre_hook(clip_gradient)

@@ -24,7 +24,7 @@ _SIZES = "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"
 
 
 def join(device: torch.device) -> None:
-    """Find the other processes, if there are any, by the means that suits the device."""
+    """Join the process group, if there is one, with the backend that suits the device."""
     if all(os.environ.get(name, "1") == "1" for name in _SIZES):
         return
     if device.index is not None and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
@@ -43,7 +43,7 @@ def own_slice() -> slice:
 
 
 def own(rows: Rows) -> Rows:
-    """This process's share. No row is in two shares, and a share may be empty."""
+    """Return this process's shard of the rows. Shards do not overlap, and may be empty."""
     share: Rows = rows[own_slice()]
     return share
 
@@ -76,7 +76,7 @@ def mean(values: Tensor) -> Tensor:
 
 
 def agree(value: Value) -> Value:
-    """The first process's value, in all of them. Each waits here for the first."""
+    """Broadcast the first process's value to all of them. It also acts as a barrier."""
     values = [value]
     if process_count() > 1:
         dist.broadcast_object_list(values)
@@ -93,7 +93,7 @@ def sharing_gradients(model: nn.Module) -> Callable[[Iterator[Tensor]], Iterator
 
 
 class _NextLoss(nn.Module):
-    """DDP watches one `forward`, and a task reaches its model by many methods. This joins them."""
+    """DDP watches one `forward`, and a task reaches its model by many methods. This wraps them."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Where a run's figures go: the terminal, a JSON Lines file, and Accelerate's trackers."""
+"""Where a run's metrics go: the terminal, a JSON Lines file, and Accelerate's trackers."""
 
 import io
 import json
@@ -16,7 +16,7 @@ from spirula.training.options import Training
 
 
 def check_trackers(names: Sequence[str]) -> None:
-    """Accelerate would pass over a missing one in silence."""
+    """Refuse a tracker that is not installed, which Accelerate would silently skip."""
     for name in names:
         from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 

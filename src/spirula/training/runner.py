@@ -36,26 +36,26 @@ _TURN = threading.RLock()
 
 class Step(NamedTuple):
     number: int
-    done: float  # the share of the run before it
+    done: float  # the fraction of the run that is done before this step
     random: np.random.Generator  # the same in every process, and in a resumed run
 
 
 class Metric(NamedTuple):
-    """The figure of `Task.validate` that picks the best weights."""
+    """The metric of `Task.validate` that selects the best weights."""
 
     name: str
     better: Literal["lower", "higher"]
 
     def cost(self, figures: dict[str, float]) -> float:
-        """The figure, signed so that lower is better. Without figures, all weights tie."""
+        """The metric, signed so that lower is better. Without any metrics, all weights tie."""
         return {"lower": 1, "higher": -1}[self.better] * figures[self.name] if figures else 0.0
 
 
 class Task(Protocol):
     metric: Metric
     default_steps: int
-    validations: int  # in a run; each also writes a checkpoint
-    fingerprint: str  # of the data
+    validations: int  # how many there are in a run; each also writes a checkpoint
+    fingerprint: str  # a checksum of the data
 
     @property
     def model(self) -> nn.Module: ...
@@ -63,13 +63,13 @@ class Task(Protocol):
     def optimizer(self) -> torch.optim.Optimizer: ...
 
     def schedule(self, done: float) -> float:
-        """The share of the highest learning rate to use when this much of the run is done."""
+        """The fraction of the peak learning rate to use when this much of the run is done."""
 
     def losses(self, step: Step) -> Iterator[Tensor]:
-        """Draw data and score it, with `processes.mean`. The weights move after each loss."""
+        """Yield losses, averaged by `processes.mean`. The weights are updated after each."""
 
     def validate(self) -> dict[str, float]:
-        """Figures on held-out data, the metric among them. With none, the last weights stay."""
+        """Compute `metric` and any others on held-out data. With none, the last weights stay."""
 
 
 @contextmanager
@@ -145,7 +145,7 @@ class _Run:
             write_checkpoint(options.out, self.model, self.optimizer, self.progress)
 
     def fraction(self) -> float:
-        """The share of the run that is done."""
+        """The fraction of the run that is done."""
         if self.options.minutes is None:
             return self.progress.step / (self.options.steps or self.task.default_steps)
         return self.progress.seconds / (60 * self.options.minutes)
@@ -169,12 +169,12 @@ class _Run:
                 progress.seconds = processes.agree(progress.seconds)
             progress.step, clock = progress.step + 1, time.monotonic()
             if int(self.fraction() * task.validations) > int(done * task.validations):
-                self.review(torch.stack(losses).mean().item(), report)
+                self.validate(torch.stack(losses).mean().item(), report)
                 losses.clear()
             report.advance(self.fraction())
 
     def update(self, loss: Tensor) -> Tensor:
-        if loss.is_cpu:  # elsewhere this would stall the host, so it waits for the review
+        if loss.is_cpu:  # elsewhere this would stall the host, so it waits for the validation
             self.check_finite(loss.item())
         for weight in self.weights:
             weight.grad = None
@@ -187,7 +187,7 @@ class _Run:
         return loss.detach()
 
     @torch.no_grad()
-    def review(self, loss: float, report: Report) -> None:
+    def validate(self, loss: float, report: Report) -> None:
         """Validate, keep the weights if they are the best so far, and write a checkpoint."""
         progress, metric = self.progress, self.task.metric
         is_sound = torch.stack([weight.sum() for weight in self.weights]).isfinite().all()

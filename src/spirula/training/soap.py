@@ -16,7 +16,7 @@ from spirula import ops
 
 
 class SOAP(torch.optim.Optimizer):
-    """A weight counts as a matrix: its first axis by the rest. Bases last `refresh` steps."""
+    """SOAP, which treats each weight as a matrix, and renews its bases every `refresh` steps."""
 
     # Torch wraps these to hide them from its compiler, whose import takes a second.
     add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
@@ -36,7 +36,7 @@ class SOAP(torch.optim.Optimizer):
         Sides longer than `largest_side` are not rotated.
         """
         self.largest_side, self._move = largest_side, ops.SoapStep()
-        # Weights of one shape move as one batch, since small ops cost by the call.
+        # Weights of one shape are updated as one batch, since each call has a fixed cost.
         batches = []
         for group in groups:
             by_shape = defaultdict(list)

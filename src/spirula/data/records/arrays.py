@@ -30,7 +30,7 @@ from spirula.errors import SpirulaError
 
 _BLOCK_ROWS = 1 << 16
 _TIMES = ("t", "time", "Time", "tout")  # in a MATLAB file
-_SHORTEST_RUN = 16  # in an array with more runs than that
+_SHORTEST_RUN = 16  # an array with more runs than steps needs this many steps
 
 
 class _Series(NamedTuple):
@@ -264,7 +264,7 @@ def _load_matlab(path: Path, columns: Sequence[str]) -> dict[str, Any]:
 
     def load(names: list[str] | None) -> dict[str, Any]:
         try:
-            with warnings.catch_warnings(action="ignore"):  # they are of objects, such as dates
+            with warnings.catch_warnings(action="ignore"):  # it warns of objects, such as dates
                 return dict(read_mat(path, variable_names=names))
         except Exception as error:  # on a damaged file, the libraries raise almost any type
             raise SpirulaError(f"{path} is damaged or is not a .mat file.") from error

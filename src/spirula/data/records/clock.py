@@ -13,8 +13,8 @@ from spirula.errors import SpirulaError
 
 Steps = NDArray[np.float64]
 
-_WINDOW = 2**16  # rows that are judged together
-_JITTER = 0.1  # of a step
+_WINDOW = 2**16  # the times of this many rows are checked together
+_JITTER = 0.1  # as a fraction of a step
 _SAME_RATE = 0.02  # steps that differ by less than this share are taken to be the same
 _UNITS = {"d": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
 _IGNORE = f"If only the time stamps are wrong, pass --time {NO_TIME}."
@@ -43,10 +43,10 @@ class Clock:
         restores: bool = False,
     ) -> None:
         self.record, self._wanted, self._owner, self._tally = record, step, owner, tally
-        self.step: float | None = None  # as the record itself tells it
+        self.step: float | None = None  # as the record itself states it
         self._evidence = 0  # the rows that `step` was measured on
-        self._reading: int | None = None  # of dates: 0 with the day first, 1 with the month first
-        self._count = 0  # of the grid's rows so far
+        self._reading: int | None = None  # how dates are read: 0 is day first, and 1 month first
+        self._count = 0  # those of the grid's rows so far
         self._places: deque[Steps] | None = deque() if restores else None
 
     def even(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
@@ -159,7 +159,7 @@ class Clock:
         """`step` is the mean of `count` steps, which differ by up to `jitter`."""
         wanted = self._wanted or self.step
         if wanted and abs(step - wanted) > _SAME_RATE * wanted + 2 * jitter / count:
-            if self.record.time is None or count > SHORT_GAP:  # a few rows prove no rate
+            if self.record.time is None or count > SHORT_GAP:  # a few rows cannot establish a rate
                 raise self._other_rate(step, wanted)
         elif count > self._evidence:
             self.step, self._evidence = float(f"{step:.9g}"), count
@@ -271,12 +271,12 @@ def _onto_grid(places: Steps, values: Block) -> Block:
     if (np.diff(rows) == 1).all():
         return values
     grid = np.full((rows[-1] + 1, values.shape[1]), np.nan)
-    grid[rows[::-1]] = values[::-1]  # of rows with one time, the first stays
+    grid[rows[::-1]] = values[::-1]  # if rows share a time, the first is kept
     return grid
 
 
 def _interpolate(places: Steps, values: Block, wanted: Steps) -> Block:
-    """By cubics that do not ring at a step. A place that is nearest to a gap gets a gap."""
+    """Interpolate by monotone cubics. A place whose nearest row is a gap becomes a gap."""
     from scipy.interpolate import Akima1DInterpolator
 
     places, firsts = np.unique(places, return_index=True)

@@ -12,13 +12,13 @@ from spirula.data.selection import Block
 Column = NDArray[np.float64]
 Marker = float | str  # a word can stand only in a table, whose reader then passes over it
 
-SHORT_GAP = 10  # rows; an input is bridged across no more
+SHORT_GAP = 10  # an input is interpolated across at most this many rows
 
 # What loggers and file formats write for "no value": nines, and the ends of integer types.
 _CONVENTIONAL = re.compile(r"-99|-?999+(\.\d+)?|-?3276[78]|65535|-?214748364[78]|4294967295")
 _ROUND = re.compile(r"-[1-9]00+")
 _FILL_VALUE = 1e20
-_CONTEXT = 1024  # rows; fewer are judged together with those before them
+_CONTEXT = 1024  # a shorter block is checked together with the rows before it
 _MANY_VALUES = 10  # a signal with fewer levels may really jump to one far away
 
 
@@ -43,7 +43,7 @@ class Markers:
         self._recent: Block | None = None
 
     def learn(self, block: Block) -> None:
-        """Look for more in (time, channels)."""
+        """Look for more markers in a block of shape (time, channels)."""
         if not self._searches:
             return
         if self._recent is not None and len(block) < _CONTEXT:

@@ -44,7 +44,7 @@ class Form:
         step: The seconds between rows of a table.
         sample_rate: That of audio.
         markers: For each channel, the numbers and words that stand for a gap.
-        owner, step_owner: Whose form and whose step this is, as messages say it.
+        owner, step_owner: The words that messages use for where the form and the step come from.
     """
 
     widths: tuple[int, int] | None = None
@@ -63,7 +63,7 @@ class Reader:
         parts: The records.
         form: What they must agree with. It is filled in as they are read.
         rows, time, stacked: As in `open_record`.
-        missing: More of those markers. With no number, plain ones are recognised.
+        missing: The user's markers of gaps. If none is a number, the usual ones are recognised.
         restores: Whether `restore` will be called.
         holds: Whether all rows will be kept, so that their size is limited.
         tally: Counts of the runs, the gaps and whatever else was met.

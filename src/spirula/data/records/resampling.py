@@ -6,11 +6,11 @@ import numpy as np
 
 from spirula.data.selection import Block
 
-_ROWS = 1 << 13  # at a time, since a much higher rate multiplies them
+_ROWS = 1 << 13  # resample few rows at a time, as a much higher rate multiplies them
 
 
 def resample(blocks: Iterable[Block], rate: int, new_rate: int) -> Iterator[Block]:
-    """The same sound at `new_rate`, with no delay. The blocks are (time, channels)."""
+    """Resample audio to `new_rate`, with no delay. The blocks are (time, channels)."""
     if rate == new_rate:
         yield from blocks
         return

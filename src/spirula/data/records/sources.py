@@ -75,10 +75,10 @@ def find_parts(
     if any(isinstance(item, Audio) for item in targets):
         raise SpirulaError("The target is Audio, so the input must be Audio too.")
     if not items:
-        raise SpirulaError("Name the data: a file, or several.")
+        raise SpirulaError("Name the data: one or more files, or in Python also arrays.")
     named = as_list(inputs)
     if not all(isinstance(name, str) for name in named):
-        raise SpirulaError("input takes the names of columns. Pass the input's array as the data.")
+        raise SpirulaError("The input option takes names of columns. Pass arrays as the data.")
     sources: list[Source] = []
     for place, item in enumerate(items):
         label = f"run {place} of the data" if len(items) > 1 else "the data"
@@ -152,7 +152,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _natural(path: Path) -> str:
-    """Puts run2 before run10."""
+    """A sort key that puts run2 before run10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name.casefold())
 
 

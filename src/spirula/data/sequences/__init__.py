@@ -101,7 +101,7 @@ def _checked(path: Source, groups: Generator[Alike, None, str], labelled: bool) 
 
 
 def hold(examples: Iterator[Example]) -> list[Example]:
-    """All of them, if they fit in memory."""
+    """Collect all the examples, and refuse them if they do not fit in memory."""
     kept, size = [], 0
     for example in examples:
         kept.append(example)

@@ -31,12 +31,12 @@ def read_benchmark(name: str, folder: Path, split: Split) -> Iterator[Example]:
 
 
 def _find(folder: Path, pattern: str) -> Path:
-    """In the folder, or up to two levels below it."""
+    """Find a file in the folder, or up to two levels below it."""
     for prefix in ("", "*/", "*/*/"):
         if found := sorted(folder.glob(prefix + pattern)):
             if len(found) > 1:
                 raise SpirulaError(
-                    f"{folder} has both {found[0]} and {found[1]}; name one's folder."
+                    f"{folder} has both {found[0]} and {found[1]}; name the folder of one of them."
                 )
             return found[0]
     raise SpirulaError(f"{folder} has no {pattern}. Name the folder that the data unpacks to.")
@@ -58,7 +58,7 @@ def _bytes(text: bytes, longest: int, where: str) -> NDArray[np.uint8]:
 
 
 def _tenth(name: str) -> int:
-    """A fixed draw from 0 to 9, for sets that come without a split."""
+    """A fixed pseudo-random digit, for sets that come without a split."""
     return zlib.crc32(name.encode()) % 10
 
 

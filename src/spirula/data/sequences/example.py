@@ -23,7 +23,7 @@ class Example(NamedTuple):
 
     @property
     def where(self) -> str:
-        """Spelt out only when asked for, as that takes as long as parsing a short sequence."""
+        """Where it is, for a message. Formatting this is as slow as parsing, so it is lazy."""
         return self.place if self.line is None else self.place.replace("#", str(self.line), 1)
 
 
@@ -31,7 +31,7 @@ Alike = list[Example]  # some of one shape, which all have a label or all lack o
 
 
 def make_examples(fields: Iterable[tuple[object, ...]]) -> list[Example]:
-    """`Example._make` runs Python for each, and so many new objects would set off the collector.
+    """Make many examples quickly, without `Example._make` and with garbage collection paused.
 
     They form no cycles, and one search through torch's objects takes longer than a large table.
     """
@@ -58,19 +58,19 @@ def is_channels_first(where: object, shape: tuple[int, ...], channels: int | Non
 
 
 def without_padding(values: NDArray[Any], where: str) -> NDArray[Any]:
-    """(time, channels), less the steps at its end that are all NaN. The rest must be finite."""
+    """Drop the final steps of (time, channels) that are all NaN. The rest must be finite."""
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         real = np.flatnonzero(~np.isnan(values).all(1))
         values = values[: real[-1] + 1 if len(real) else 0]
         if len(gaps := np.flatnonzero(~finite[: len(values)].all(1))):
-            raise SpirulaError(f"{where} has a gap or infinity at step {gaps[0]}.")
+            raise SpirulaError(f"{where} has a gap (NaN) or infinity at step {gaps[0]}.")
     if not values.size:
         raise SpirulaError(f"{where} has no values, only gaps.")
     return values
 
 
 def clean_label(label: object) -> str:
-    """1, 1.0 and 1.0000000e+00 are one class."""
+    """Return a label as text, so that 1, 1.0 and 1.0000000e+00 are one class."""
     text = (
         label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
     ).strip()

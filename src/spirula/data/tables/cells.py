@@ -63,7 +63,7 @@ def kind_of(cell: str) -> Kind:
 
 
 def kinds_of(cells: Sequence[str]) -> list[Kind]:
-    """`kind_of` each cell, which is faster for many."""
+    """Return `kind_of` each cell, faster than one by one."""
     shapes = "\n".join(cells).translate(_ZEROS).split("\n")
     return list(map(_kind_of_shape, shapes) if len(shapes) == len(cells) else map(kind_of, cells))
 
@@ -80,7 +80,7 @@ def _kind_of_shape(shape: str) -> Kind:
 
 
 def is_comment(cell: str) -> bool:
-    """A spreadsheet's errors, such as #N/A, start as comments do."""
+    """Whether this starts a comment, and is not a spreadsheet's error such as #N/A."""
     return bool(re.match(COMMENT, cell)) and kind_of(cell) is Kind.TEXT
 
 

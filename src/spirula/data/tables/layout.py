@@ -30,7 +30,7 @@ class Layout:
     separator: str
     columns: Columns
     start: int  # the lines above the data
-    fewest_cells: int  # that a row must have
+    fewest_cells: int  # the number that a row must have
     named_width: int  # the columns, less those that only trailing separators make
     mark: str | None  # the decimal mark, if a number has shown it
     grouped: frozenset[int]  # the columns that separate thousands

@@ -16,7 +16,7 @@ PAIR = re.compile(
 
 
 class SerialLog(NamedTuple):
-    names: tuple[str, ...]  # that each row gives its values, if it does
+    names: tuple[str, ...]  # the names of the values, if the rows have them
     start: int  # the lines above the first row with those names
 
     def as_table(self, text: str) -> str:
@@ -52,7 +52,7 @@ def _unstamped(line: str) -> str:
 
 
 def _values_by_name(line: str) -> dict[str, str]:
-    """Nothing, unless the whole line is pairs of distinct names and their values."""
+    """Parse a line of distinct names and their values. Any other line gives nothing."""
     parts = PAIR.split(line) if PAIR.match(line := line.strip()) else []
     values = dict(zip(parts[1::3], parts[2::3], strict=True))
     return {} if any(parts[::3]) or len(values) < len(parts) // 3 else values

@@ -27,10 +27,10 @@ from spirula.data.text_files import split_lines
 from spirula.errors import SpirulaError
 
 HEAD_LINES, _USUAL_HEAD_LINES, _WIDE_HEAD_LINES, _FEWEST_HEAD_LINES = 1000, 100, 32, 8
-_HEAD_CHARACTERS = 2**15  # past which fewer lines are looked at
-LONG_STRETCH = 2**12  # in characters, from which Polars is the faster
-LONG_TABLE = 2**19  # and from which it repays its import
-_PIECES = 16  # that an irregular stretch is cut into, so that most of it is still read fast
+_HEAD_CHARACTERS = 2**15  # past this size, fewer lines are examined
+LONG_STRETCH = 2**12  # from this many characters, Polars is faster
+LONG_TABLE = 2**19  # from this many, it also repays its import
+_PIECES = 16  # an irregular stretch is cut up, so that most of it is still read fast
 _SUMMARY = re.compile(cell.SUMMARY)
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)?")
 _AHEAD = 3  # pieces that are parsed while the caller works on one
@@ -44,7 +44,7 @@ class _Row:
     line: int
     cells: list[str]
     is_note: bool = False
-    count: int = 1  # of equal rows, since a spreadsheet may end in a million empty ones
+    count: int = 1  # equal rows are counted, as a sheet may end in a million empty ones
 
 
 class TextTable:
@@ -140,7 +140,7 @@ class TextTable:
         return Stretch(values, words, np.arange(first, self._line + 1))
 
     def _split(self, text: str) -> Iterator[_Row]:
-        """Strictly, or an open quote would swallow the rows below. A quote may span pieces."""
+        """Split rows strictly, so that an open quote cannot swallow the rows below it."""
         unread = deque(split_lines(text))
 
         def lines() -> Iterator[str]:
@@ -249,7 +249,7 @@ class TextTable:
 
 
 def head_layout(path: Path, head: Sequence[str], labelled: bool = False) -> Layout | None:
-    """`find_layout`, with what is no text table refused."""
+    """Call `find_layout`, and refuse what is not a text table."""
     if any("\0" in line.strip("\0\n") for line in head):
         raise SpirulaError(f"{path} holds bytes that are not text; save it again as CSV in UTF-8.")
     try:

@@ -1,7 +1,7 @@
 """The offset between a record's inputs and its targets: finding it, and taking it out.
 
 An offset, or delay, is the rows by which the target is late. An early target has a negative one.
-It is found where what is new in the input best matches what is new in the target.
+It is found at the peak of the cross-correlation between the whitened input and target.
 """
 
 import itertools
@@ -18,9 +18,9 @@ from spirula.tasks.signal.linear import fit_linear
 from spirula.tasks.signal.runs import FEWEST_ROWS, Run, Runs
 
 _SEARCHED_ROWS, _CONFIRMING_ROWS = 1 << 19, 1 << 14
-_AUDIO_ORDER, _ORDER = 1024, 8  # of the predictor; that of audio must span a low note's period
-_SLACK = 32  # samples; an effect's response may begin this late by its own nature
-_REACTION = 4  # rows
+_AUDIO_ORDER, _ORDER = 1024, 8  # the predictor's order; for audio it must span a low period
+_SLACK = 32  # an effect's own response may begin this many samples late
+_REACTION = 4  # a controller may react within this many rows
 _FAR = 128  # lags beyond which a match is not part of the same peak
 
 
@@ -34,7 +34,7 @@ class _Peak(NamedTuple):
 
     @property
     def onset(self) -> int:
-        """A slow rise begins before it can be seen, and a model must not be asked to foresee it."""
+        """The lag at which the response begins. It errs early, so that the model stays causal."""
         return self.lag - self.rise - self.half_rise
 
 
@@ -87,7 +87,7 @@ def early_offset(runs: Sequence[Run]) -> tuple[int, bool]:
 
 
 def shift(run: Run, offset: int) -> Run:
-    """The run with its targets moved to where they belong, as far as it has them."""
+    """Shift a run's targets earlier by `offset` rows. Rows that lose their target are dropped."""
     u, y = run
     if offset >= 0:
         return u[: max(0, len(u) - offset)], y[offset:]
@@ -126,7 +126,7 @@ def _first_rows(runs: Sequence[Run], rows: int) -> list[Run]:
 
 
 def _peak(runs: Sequence[Run], order: int) -> _Peak:
-    """The best match at any lag up to half a run. Before an echo, that of the direct sound."""
+    """The cross-correlation's peak within half a run. The direct sound wins over an echo."""
     x, y = (np.concatenate(side) for side in zip(*runs, strict=True))
     reach, order = max(len(u) for u, _ in runs) // 2, min(order, len(x) // 16)
     y = y[:, np.isfinite(y).any(0)]
@@ -153,15 +153,15 @@ def _peak(runs: Sequence[Run], order: int) -> _Peak:
 
 
 def _innovations(values: Array, order: int) -> Array:
-    """What the last `order` values do not predict, at an even loudness."""
+    """The error of a linear predictor of this order, normalised to an even loudness."""
     known = np.flatnonzero(np.isfinite(values))
     values = np.interp(np.arange(len(values)), known, values[known] - values[known].mean())
     values /= np.abs(values).max() or 1
     covariances = scipy.signal.fftconvolve(values, values[::-1])[len(values) - 1 :][: order + 1]
     covariances[0] = covariances[0] * (1 + 1e-7) + 1e-30
     weights = scipy.linalg.solve_toeplitz(covariances[:-1], covariances[1:])
-    news = scipy.signal.oaconvolve(values, np.append(1, -weights))[: len(values)]
-    news[:order] = 0
-    power = scipy.ndimage.uniform_filter1d(news**2, 1024)
-    result: Array = news / np.sqrt(power + 0.01 * power.mean() + 1e-300)
+    errors = scipy.signal.oaconvolve(values, np.append(1, -weights))[: len(values)]
+    errors[:order] = 0
+    power = scipy.ndimage.uniform_filter1d(errors**2, 1024)
+    result: Array = errors / np.sqrt(power + 0.01 * power.mean() + 1e-300)
     return result

@@ -19,9 +19,9 @@ def prune(model: SignalModel, validation: Validation) -> SignalModel:
     trained = int(model.shares.count_nonzero())
     if trained < 2:
         return model if trained == model.members else _with_members(model, [0])
-    misses = np.stack([validation.misses(_with_members(model, [n])) for n in range(trained)])
-    variance = float(np.nanmean(misses.var(0, ddof=1)))
-    floor = max(0, rms(misses.mean(0)) ** 2 - variance / trained)
+    residuals = np.stack([validation.residuals(_with_members(model, [n])) for n in range(trained)])
+    variance = float(np.nanmean(residuals.var(0, ddof=1)))
+    floor = max(0, rms(residuals.mean(0)) ** 2 - variance / trained)
     count = 1
     while count < trained and (
         floor + variance / count > _WORTHWHILE**2 * (floor + variance / (2 * count))

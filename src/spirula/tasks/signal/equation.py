@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 from spirula import ops
 from spirula.ops import Array
 
-_PATIENCE = 10  # times that the damping may rise in one step
+_PATIENCE = 10  # the damping may rise this many times in one step
 
 # NumPy, SciPy and torch each have their own threads, which only hinder each other on small jobs.
 on_one_thread: ContextDecorator = threadpool_limits.wrap(limits=1, user_api="blas")
@@ -66,7 +66,7 @@ class Equation(NamedTuple):
         return self._replace(a=pad(self.a), b=pad(self.b), c=c, starts=pad(self.starts))
 
     def moved(self, step: Array) -> Self:
-        """With a step added to its arrays, in their order."""
+        """Return the equation with a step added to its weights, in the order of its fields."""
         parts = np.split(step, np.cumsum([part.size for part in self[:5]]))
         a, b, constant, c, curve, starts = (
             own + part.reshape(own.shape) for own, part in zip(self[:6], parts, strict=True)
@@ -74,7 +74,7 @@ class Equation(NamedTuple):
         return type(self)(a, b, constant, c, curve, starts, self.slope)
 
     def simulate(self, x: Array, start: Array) -> Array:
-        """v (time,), for inputs x (time, inputs)."""
+        """Return v of shape (time,), for inputs x of shape (time, inputs)."""
         return ops.simulate_equation(x, *self[:5], start)
 
     def jacobian(self, x: Array, start: Array, measured: Array | None = None) -> Array:
@@ -90,8 +90,8 @@ class Equation(NamedTuple):
         return np.roots([1, *self.a])
 
 
-def misses(equation: Equation, v: Array, y: Array) -> list[Array]:
-    """What the fit must make small, each NaN where y is.
+def residuals(equation: Equation, v: Array, y: Array) -> list[Array]:
+    """The residuals that the fit minimises. Each is NaN where y is.
 
     A running sum is fitted to both the slope and the position. The slope alone would let it drift,
     and the position alone leaves its quick moves free.
@@ -101,12 +101,12 @@ def misses(equation: Equation, v: Array, y: Array) -> list[Array]:
     return [_slopes(y, equation.slope) - v, y - equation.slope * np.cumsum(v)]
 
 
-def all_misses(equation: Equation, pieces: Sequence[Piece], kind: int = 0) -> Array:
-    """One kind of miss, on the training rows of all pieces, end to end."""
+def all_residuals(equation: Equation, pieces: Sequence[Piece], kind: int = 0) -> Array:
+    """One kind of residual, on the training rows of all pieces, concatenated."""
     found = []
     for piece, start in zip(pieces, equation.starts, strict=True):
-        miss = misses(equation, equation.simulate(piece.x, start), piece.y)[kind]
-        found.append(_known(miss, miss, bool(kind and equation.slope)))
+        residual = residuals(equation, equation.simulate(piece.x, start), piece.y)[kind]
+        found.append(_known(residual, residual, bool(kind and equation.slope)))
     return np.concatenate(found)
 
 
@@ -114,21 +114,21 @@ def _slopes(y: Array, unit: float) -> Array:
     return np.diff(y, prepend=np.nan) / unit
 
 
-def _known(values: Array, miss: Array, is_position: bool) -> Array:
+def _known(values: Array, residual: Array, is_position: bool) -> Array:
     """The rows that have a target. A position's unknown start is taken off."""
-    rows = values[~np.isnan(miss)]
+    rows = values[~np.isnan(residual)]
     return rows - rows.mean(0) if is_position and len(rows) else rows
 
 
 @np.errstate(all="ignore")
-def squared_misses(equation: Equation, pieces: Sequence[Piece]) -> Array:
-    """The sum of squares of each kind of miss. It is infinite if the run overflows."""
+def squared_residuals(equation: Equation, pieces: Sequence[Piece]) -> Array:
+    """The sum of squares of each kind of residual. It is infinite if the run overflows."""
     total: Array = np.full(1 + bool(equation.slope), 1e-20)
     for piece, start in zip(pieces, equation.starts, strict=True):
         if not np.isfinite(v := equation.simulate(piece.x, start)).all():
             return np.full_like(total, np.inf)
-        for kind, miss in enumerate(misses(equation, v, piece.y)):
-            total[kind] += np.square(_known(miss, miss, kind == 1)).sum()
+        for kind, residual in enumerate(residuals(equation, v, piece.y)):
+            total[kind] += np.square(_known(residual, residual, kind == 1)).sum()
     total[np.isnan(total)] = np.inf
     return total
 
@@ -139,10 +139,10 @@ def _slowest(pieces: Sequence[Piece]) -> float:
 
 
 def cost(equation: Equation, pieces: Sequence[Piece]) -> float:
-    """The logarithm of the error on the training rows. Too slow a filter's is infinite."""
+    """The log of the training error, or infinity if a pole is too slow for the data."""
     if not np.isfinite(equation.a).all() or np.abs(equation.poles()).max() > _slowest(pieces):
         return math.inf
-    return float(np.log(squared_misses(equation, pieces)).mean() / 2)
+    return float(np.log(squared_residuals(equation, pieces)).mean() / 2)
 
 
 @np.errstate(all="ignore")
@@ -157,7 +157,7 @@ def validation_error(equation: Equation, pieces: Sequence[Piece]) -> float:
     errors = []
     for piece, start in zip(pieces, equation.starts, strict=True):
         y = np.where(np.isnan(piece.y), piece.held, piece.y)
-        own = misses(equation, equation.simulate(piece.x, start), y)
+        own = residuals(equation, equation.simulate(piece.x, start), y)
         if equation.slope:
             own[1] -= np.nanmean(own[1][np.isfinite(piece.y)])
         errors.append(np.array(own)[:, np.isfinite(piece.held)])
@@ -176,17 +176,17 @@ class _Steps:
         order, shared = equation.order, len(free)
         self.free = np.r_[free, np.ones(equation.starts.size, bool)]
         matrix, vector = np.zeros((len(self.free),) * 2), np.zeros(len(self.free))
-        weights = [1.0] if by_measured else 1 / squared_misses(equation, pieces)
+        weights = [1.0] if by_measured else 1 / squared_residuals(equation, pieces)
         for place, (piece, start) in enumerate(zip(pieces, equation.starts, strict=True)):
-            own_misses = misses(equation, v := equation.simulate(piece.x, start), piece.y)
-            measured = v + bridged(own_misses[0]) if by_measured else None
+            own_residuals = residuals(equation, v := equation.simulate(piece.x, start), piece.y)
+            measured = v + bridged(own_residuals[0]) if by_measured else None
             jacobian = equation.jacobian(piece.x, start, measured)
             own = np.r_[:shared, shared + place * order + np.arange(order)]
-            for kind, (weight, miss) in enumerate(zip(weights, own_misses, strict=False)):
+            for kind, (weight, residual) in enumerate(zip(weights, own_residuals, strict=False)):
                 columns = equation.slope * np.cumsum(jacobian, 0) if kind else jacobian
-                columns = _known(columns, miss, kind == 1)
+                columns = _known(columns, residual, kind == 1)
                 matrix[np.ix_(own, own)] += weight * (columns.T @ columns)
-                vector[own] += weight * (columns.T @ _known(miss, miss, kind == 1))
+                vector[own] += weight * (columns.T @ _known(residual, residual, kind == 1))
         self.free &= np.diag(matrix) > 0
         self.scale = np.sqrt(np.diag(matrix))[self.free]
         self.matrix = matrix[np.ix_(self.free, self.free)] / np.outer(self.scale, self.scale)

@@ -11,9 +11,9 @@ import numpy as np
 
 from spirula.tasks.signal import equation as fitting
 from spirula.tasks.signal.equation import Equation, Piece
-from spirula.tasks.signal.linear import WORTHWHILE, Fit, climb, simplest_good
+from spirula.tasks.signal.linear import WORTHWHILE, Fit, fit_rising_orders, simplest_good
 
-# The weights of the curve that each kind may move.
+# For each kind of nonlinearity, the weights of the curve that are fitted.
 _SPRING, _FRICTION = (True, True, False, False, False), (False, False, True, True, True)
 _LOWEST_SHARPNESS, _FIRST_SHARPNESS, _HIGHEST_SHARPNESS = -5.0, 2.0, 8.0  # as logarithms
 _HIGHEST_START = 4  # a loop is sought at low orders, where the fit does not get stuck
@@ -35,7 +35,7 @@ def fit_feedback(linear: Sequence[Fit], pieces: Sequence[Piece]) -> Equation:
         raised.append(_refine(raised[-1].raised(order), pieces, kind))
         return raised[-1]
 
-    best = simplest_good([start, *climb(fit_at, pieces, start.equation.order)])
+    best = simplest_good([start, *fit_rising_orders(fit_at, pieces, start.equation.order)])
     return best.equation if best.error < WORTHWHILE * plain.error else plain.equation
 
 

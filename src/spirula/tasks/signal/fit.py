@@ -139,17 +139,17 @@ def _findings(fitted: Fitted, record: Record) -> Iterator[str]:
     for name, rows in zip(record.names, model.dead_time, strict=False):
         if rows:
             which = f"channel {name}" if model.sample_rate else name
-            yield f"The model holds a dead time of {_amount(rows, record)} after {which}."
+            yield f"The model includes a dead time of {_amount(rows, record)} after {which}."
     if model.integrates:
         names = listed([output_names(model)[place] for place in model.integrators])
         yield f"The model integrates to give {names}, so run needs --warmup for its start."
     if (linear := linear_baseline(model)) and linear.plant:
-        fate = ", and no network beat it, so it is what is saved" * fitted.is_linear
+        fate = ", and no network beat it, so it is the fitted model" * fitted.is_linear
         yield f"The best linear model has order {linear.plant.order}{fate}."
 
 
 def _causes(record: Record, options: FitSignal) -> Iterator[str]:
-    """What the record itself suggests, and then what it cannot show."""
+    """Likely causes of a failed fit: first those that the record shows, and then the others."""
     lengths = [len(u) for u, _ in record.runs]
     inputs = np.concatenate([u for u, _ in record.runs])
     if still := [name for name, x in zip(record.names, inputs.T, strict=True) if not np.ptp(x)]:

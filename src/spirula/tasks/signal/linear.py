@@ -19,21 +19,21 @@ ORDERS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 WORTHWHILE = 0.75  # a curve must bring the validation error down to this share
 MARGIN = 0.98  # a larger model must bring the validation error down to this share
 
-_LENGTHS = 1 << 11, 1 << 13, 1 << 16  # of the pieces; the first that outlasts the memory is used
-_MOST_WEIGHTS = 256  # of one output's equation
-_CLEAR_PEAK = 4.5  # standard deviations of a correlation
+_LENGTHS = 1 << 11, 1 << 13, 1 << 16  # the first piece length that exceeds the memory is used
+_MOST_WEIGHTS = 256  # in the equation of one output
+_CLEAR_PEAK = 4.5  # a correlation peak must be this many standard deviations high
 _FEWEST_SAMPLES = 40
-_SHORTEST_DEAD_TIME = 8  # a filter holds a shorter one in its own taps
+_SHORTEST_DEAD_TIME = 8  # a shorter dead time fits in the filter's own taps
 
 
 class Fit(NamedTuple):
     equation: Equation
     error: float  # on the validation rows
-    risk: float  # that error, with what chance may have taken off it
+    risk: float  # that error, with a penalty for the number of weights
 
     @classmethod
     def of(cls, equation: Equation, pieces: Sequence[Piece]) -> Self:
-        """Misses that vary slowly are few independent samples, which many weights fit by chance."""
+        """Score an equation. Correlated residuals are few samples, so weights cost more then."""
         error, samples = fitting.validation_error(equation, pieces), _samples(equation, pieces)
         return cls(equation, error, error * math.exp(equation.shared_size / samples))
 
@@ -96,22 +96,24 @@ def simplest_good(fits: Sequence[Fit]) -> Fit:
     return next(fit for fit in fits if MARGIN * fit.risk <= least)
 
 
-def independent_samples(misses: Array) -> float:
-    """How many a series is worth, by Bartlett's formula."""
-    misses = misses[np.isfinite(misses)]
-    if not misses.any():
-        return max(1, len(misses))
-    power = np.abs(np.fft.rfft(misses / np.abs(misses).max())) ** 2
-    return float(len(misses) * min(1, 2 * power.mean() ** 2 / np.square(power).mean()))
+def independent_samples(residuals: Array) -> float:
+    """The effective sample size of a series, by Bartlett's formula."""
+    residuals = residuals[np.isfinite(residuals)]
+    if not residuals.any():
+        return max(1, len(residuals))
+    power = np.abs(np.fft.rfft(residuals / np.abs(residuals).max())) ** 2
+    return float(len(residuals) * min(1, 2 * power.mean() ** 2 / np.square(power).mean()))
 
 
 def _samples(equation: Equation, pieces: Sequence[Piece]) -> float:
-    misses = fitting.all_misses(equation, pieces, kind=-1)
-    return max(_FEWEST_SAMPLES, independent_samples(misses))
+    residuals = fitting.all_residuals(equation, pieces, kind=-1)
+    return max(_FEWEST_SAMPLES, independent_samples(residuals))
 
 
-def climb(fit_at: Callable[[int], Equation], pieces: Sequence[Piece], above: int = 0) -> list[Fit]:
-    """Fits of rising order, until the last few have brought nothing or the data allow no more."""
+def fit_rising_orders(
+    fit_at: Callable[[int], Equation], pieces: Sequence[Piece], above: int = 0
+) -> list[Fit]:
+    """Fit rising orders, until the last few bring no gain or the data allows no more."""
     known = sum(np.isfinite(piece.y).sum() for piece in pieces)
     weights, fits = 2 + pieces[0].x.shape[1], list[Fit]()
     highest = min(
@@ -125,10 +127,10 @@ def climb(fit_at: Callable[[int], Equation], pieces: Sequence[Piece], above: int
 
 
 def memory(equation: Equation, longest: int) -> int:
-    """The lags, up to `longest`, that hold all but a 10,000th of the energy of v's echo."""
+    """The number of lags, up to `longest`, that hold 99.99% of the impulse response's energy."""
     impulse = scipy.signal.unit_impulse(longest + equation.order + 1)
-    echoes = [scipy.signal.lfilter(b, [1, *equation.a], impulse)[1:] for b in equation.b]
-    remaining = np.square(echoes).sum(0)[::-1].cumsum()
+    responses = [scipy.signal.lfilter(b, [1, *equation.a], impulse)[1:] for b in equation.b]
+    remaining = np.square(responses).sum(0)[::-1].cumsum()
     return min(longest, int((remaining > 1e-4 * remaining[-1]).sum()))
 
 
@@ -162,8 +164,8 @@ def _slope(pieces: Sequence[Piece]) -> float:
 
 
 def _drifts(equation: Equation, plain: Equation, pieces: Sequence[Piece]) -> bool:
-    """Whether a running sum fits about as well, and does much of the work: a zero may cancel it."""
-    errors = [fitting.squared_misses(own, pieces)[-1] for own in (equation, plain)]
+    """Whether an integrator fits about as well, and is not cancelled by a zero."""
+    errors = [fitting.squared_residuals(own, pieces)[-1] for own in (equation, plain)]
     if errors[0] > 2 * errors[1]:
         return False
     gains = equation.slope * equation.b.sum(1) / (1 + equation.a.sum())
@@ -180,7 +182,7 @@ def _fit_orders(pieces: list[Piece], slope: float, is_audio: bool) -> list[Fit]:
         found.append(_fit_order(pieces, order, slope, is_audio, found[-1:]))
         return found[-1]
 
-    return climb(fit_at, pieces)
+    return fit_rising_orders(fit_at, pieces)
 
 
 def _fit_order(
@@ -224,11 +226,11 @@ def _fit_low_order(pieces: list[Piece], runs: Runs, order: int) -> Equation:
 
 
 def _peaks(runs: Runs) -> Iterator[tuple[int, int]]:
-    """For each input, the lag and the output whose surprises its own best foretell.
+    """For each input, the lag and the output with the highest whitened cross-correlation.
 
     A lag that is short, or does not stand out from chance, counts as none.
     """
-    x, y = (np.apply_along_axis(_surprises, 0, part) for part in runs.joined())
+    x, y = (np.apply_along_axis(_whiten, 0, part) for part in runs.joined())
     lags = runs.longest // 2
     for column in x.T:
         products = scipy.signal.fftconvolve(y, column[::-1, None], axes=0)[len(y) - 1 :][:lags]
@@ -237,14 +239,14 @@ def _peaks(runs: Runs) -> Iterator[tuple[int, int]]:
         yield lag if is_clear and lag >= _SHORTEST_DEAD_TIME else 0, output
 
 
-def _surprises(values: Array) -> Array:
-    """What the recent past does not predict, with a floor so that an empty band stays empty."""
+def _whiten(values: Array) -> Array:
+    """Whiten a series by linear prediction, with a floor so that an empty band stays empty."""
     known = np.flatnonzero(np.isfinite(values))
     values = np.interp(np.arange(len(values)), known, values[known] - values[known].mean())
     covariances = np.array([values[lag:] @ values[: len(values) - lag] for lag in range(9)])
     covariances[0] = 1.0001 * covariances[0] + 1e-30
     weights = scipy.linalg.solve_toeplitz(covariances[:-1], covariances[1:])
-    surprises: Array = scipy.signal.lfilter(np.r_[1, -weights], [1.0], values)
-    surprises[:8] = 0
-    surprises /= surprises.std() + 1e-30
-    return surprises
+    whitened: Array = scipy.signal.lfilter(np.r_[1, -weights], [1.0], values)
+    whitened[:8] = 0
+    whitened /= whitened.std() + 1e-30
+    return whitened

@@ -13,11 +13,11 @@ from spirula.models import SignalModel
 from spirula.models.plant import Plant, curved
 from spirula.ops import Array
 from spirula.tasks.signal import linear
-from spirula.tasks.signal.equation import Equation, Piece, all_misses, on_one_thread
+from spirula.tasks.signal.equation import Equation, Piece, all_residuals, on_one_thread
 from spirula.tasks.signal.feedback import fit_feedback
 from spirula.tasks.signal.runs import Run, Runs
 
-_REACH = 2.0  # times the largest v on the record; further out, a loop's curve is flat
+_REACH = 2.0  # a loop's curve is flat beyond this multiple of the largest v in the record
 _AUDIO_MEMORY = 0.025  # seconds
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 128, 1 << 14
 
@@ -94,7 +94,7 @@ def _as_fitted(runs: Runs, x: Array) -> Array:
 
 
 def _drive(equation: Equation, x: Array) -> float:
-    """A v, without any feedback, while the inputs stay at x."""
+    """The product A v, without any feedback, while the inputs stay at x."""
     return float(equation.b.sum(1) @ x + equation.constant[0])
 
 
@@ -110,7 +110,7 @@ def _resting_inputs(runs: Runs, equations: Sequence[Equation]) -> Array:
 
 
 def _level(equation: Equation, rest: Array) -> float:
-    """v at rest. An integrator's is its slope, which is none."""
+    """The value of v at rest. Before an integrator, v is a slope, so it is zero."""
     if equation.slope:
         return 0.0
     if not len(equation.c):
@@ -122,15 +122,15 @@ def _level(equation: Equation, rest: Array) -> float:
 def _plant(
     runs: Runs, equations: Sequence[Equation], pieces: Sequence[Sequence[Piece]], rest: Array
 ) -> Plant:
-    """Its inputs count from `rest`, and its outputs from their mean."""
+    """Build a plant whose inputs are measured from `rest`, and its outputs from their mean."""
     order, has_loop = max(e.order for e in equations), any(len(e.c) for e in equations)
     plant = Plant(runs.inputs, runs.targets, order, has_loop, runs.has_curves)
     if plant.origin is not None:
         plant.origin.copy_(torch.tensor(rest))
     for output, (equation, own) in enumerate(zip(equations, pieces, strict=True)):
-        level, misses = _level(equation, _as_fitted(runs, rest)), all_misses(equation, own)
+        level, residuals = _level(equation, _as_fitted(runs, rest)), all_residuals(equation, own)
         plant.level[output] = level + (0 if equation.slope else runs.origins[output])
-        plant.error[output] = max(1e-7, misses.std()) if len(misses) > 1 else 1.0
+        plant.error[output] = max(1e-7, residuals.std()) if len(residuals) > 1 else 1.0
         full = equation.raised(order)
         plant.response.a[output :: runs.targets] = torch.tensor(full.a)
         plant.response.b[output :: runs.targets] = torch.tensor(full.b)

@@ -16,12 +16,12 @@ from spirula.tasks.signal.linear import independent_samples
 from spirula.tasks.signal.options import FitSignal
 from spirula.tasks.signal.runs import Runs
 
-# Work is counted in a forward pass's products. A step costs some more, whatever its size.
+# Work is counted in the multiplications of a forward pass. Each step also has a fixed cost.
 _DEFAULT_WORK, _WORK_A_MINUTE, _WORK_A_STEP = 4e11, 6e11, 7e6
 _ROWS_A_STEP, _SHORTEST_WINDOW = 2048, 256
 _SAMPLES_FOR_EACH_ORDER, _FEW_SAMPLES, _GOOD_PLANT = 200, 400, 0.15
 _AUDIO_BLOCKS = 3, 6  # a plug-in runs beside many others, so the smaller is tried first
-_SMOOTH = 16  # rows to an independent input sample, past which numerators learn more slowly
+_SMOOTH = 16  # past this many rows per independent input sample, numerators learn more slowly
 
 
 @dataclass(frozen=True)
@@ -32,22 +32,22 @@ class Recipe:
     memory: int  # the rows that a network runs before it is scored, and its filters' `trunc_len`
     window: int
     batch_size: int
-    steps: int = 0  # of all members together
+    steps: int = 0  # the total over all members
     members: int = 1
     width: int = 16
     blocks: int = 6
     learning_rate: float = 0.015
-    numerator_rate: float = 1.0  # as a share of that rate
+    numerator_rate: float = 1.0  # as a fraction of the learning rate
     ceiling: float = 6.0
     activation: Activation = "tanh"
     has_plant: bool = False
-    is_from_0_2: bool = False  # whether it goes on with a fit that version 0.2.0 began
+    is_from_0_2: bool = False  # whether it resumes a fit that version 0.2.0 began
 
 
 def propose(runs: Runs, plant: SignalModel, plant_error: float, options: FitSignal) -> list[Recipe]:
     """The recipes to choose among, the likeliest first. What the options name is not varied.
 
-    `plant_error` is the plant's RMS miss in validation, in spreads of the targets.
+    `plant_error` is the plant's RMS validation error, in standard deviations of the targets.
     """
     memory = plant.trunc_len
     recipe = _for_audio(memory) if runs.is_audio else _for_record(runs, plant)
@@ -73,7 +73,7 @@ def propose(runs: Runs, plant: SignalModel, plant_error: float, options: FitSign
 
 
 def _completed(recipe: Recipe, options: FitSignal, rows: int) -> Recipe:
-    """With the options that are given, and as many steps as the budget has work for."""
+    """Apply the user's options to a recipe, and set as many steps as the budget allows."""
     names = "width", "blocks", "state_size", "members", "window", "batch_size", "ceiling"
     given = {name: getattr(options, name) for name in (*names, "learning_rate")}
     recipe = dataclasses.replace(recipe, **{k: x for k, x in given.items() if x is not None})
@@ -92,9 +92,9 @@ def _for_audio(memory: int) -> Recipe:
 
 
 def _for_record(runs: Runs, plant: SignalModel) -> Recipe:
-    """Inputs that change slowly tell only a low order, and a filter sums many like rows of them.
+    """The recipe for a record. Slowly changing inputs can identify only a low order.
 
-    A step in its numerator then moves its output that much further.
+    A filter also sums many similar rows of such inputs, so its numerator needs a lower rate.
     """
     samples = _samples(runs)
     order, share = int(np.clip(samples // _SAMPLES_FOR_EACH_ORDER, 2, 16)), samples / runs.rows
@@ -105,7 +105,7 @@ def _for_record(runs: Runs, plant: SignalModel) -> Recipe:
 
 
 def _samples(runs: Runs) -> float:
-    """How many independent samples a typical input is worth."""
+    """The effective sample size of the median input."""
     x = runs.joined()[0]
     counts = [independent_samples(column) for column in x.T if np.ptp(column)]
     return runs.rows * (float(np.median(counts)) / len(x) if counts else 1.0)

@@ -1,4 +1,4 @@
-"""Going on from a checkpoint, which version 0.2.0 may have written."""
+"""Resuming from a checkpoint, which version 0.2.0 may have written."""
 
 import json
 import math
@@ -37,13 +37,13 @@ def recipe_in_checkpoint(options: FitSignal) -> Recipe | None:
 
 
 def is_resumed(options: FitSignal) -> bool:
-    """Whether this fit goes on with one that 0.2.0 began."""
+    """Whether this fit resumes one that version 0.2.0 began."""
     recipe = recipe_in_checkpoint(options)
     return recipe is not None and recipe.is_from_0_2
 
 
 def convert_checkpoint(options: FitSignal, task: SignalTask) -> None:
-    """Rewrite 0.2.0's with converted weights, to which the optimiser's averages do not apply."""
+    """Rewrite a checkpoint of 0.2.0 with converted weights, and restart the optimiser."""
     progress, weights = _read(options)
     processes.agree(None)
     if options.out and RECIPE not in progress.recipe and processes.index() == 0:

@@ -17,9 +17,9 @@ from spirula.tasks.signal.equation import Piece
 Run = tuple[Array, Array]  # inputs (time, inputs), and targets (time, targets) that may hold NaN
 
 FEWEST_ROWS = 128
-_FEWEST_FOR_A_START = 8  # rows; before them, a piece's state is not known
+_FEWEST_FOR_A_START = 8  # a piece's state is not known until this many rows have passed
 _MOST_HELD = 1 << 17
-_PIECE_ROWS, _MOST_PIECES = 1 << 15, 32  # what an equation is fitted to, if its memory is short
+_PIECE_ROWS, _MOST_PIECES = 1 << 15, 32  # the data for an equation whose memory is short
 _FEW_PATHS = 32
 _PEAK_ROWS = 1 << 20
 
@@ -43,7 +43,9 @@ class Runs:
         runs = [(u, y) for u, y in runs if np.isfinite(y).any()]
         rows = int(np.min(sum(np.isfinite(y).sum(0) for _, y in runs)))
         if rows < FEWEST_ROWS:
-            raise SpirulaError(f"The data gives {rows} rows, and a fit needs {FEWEST_ROWS}.")
+            raise SpirulaError(
+                f"The data gives {rows} rows, and a fit needs at least {FEWEST_ROWS}."
+            )
         self.is_audio, self.has_curves, self._share = is_audio, False, share
         self.inputs, self.targets = (part.shape[1] for part in runs[0])
         self.rows, self.longest = sum(len(u) for u, _ in runs), max(len(u) for u, _ in runs)
@@ -81,14 +83,14 @@ class Runs:
         return y
 
     def joined(self) -> Run:
-        """The first million rows, end to end."""
+        """The first million rows of all runs, concatenated."""
         x, y = (np.concatenate(side)[:_PEAK_ROWS] for side in (self.x, self.y))
         return x, np.where(np.isnan(y).all(0), 0, y)
 
     def pieces(self, length: int, dead_time: Sequence[int], skipped: int = 0) -> list[list[Piece]]:
         """For each output, as much of the record as an equation needs, with its inputs delayed.
 
-        A run's first rows answer to inputs that were not recorded, so they are left out.
+        A run's first rows depend on inputs that were not recorded, so they are left out.
         """
         skipped, whole = max(skipped, *dead_time), list[tuple[Array, Array, Array]]()
         for place, rows in self._chosen(length + skipped):
@@ -123,20 +125,20 @@ class Runs:
 
 
 def _without_padding(audio: Array) -> Array:
-    """Exact zeros before a recording's first sound are an editor's, and not the system's."""
+    """Mark exact zeros before the first sound as missing, as an audio editor put them there."""
     first = int(audio.any(1).argmax())
     return np.concatenate([np.full_like(audio[:first], np.nan), audio[first:]]) if first else audio
 
 
 def _moments(values: Array, is_audio: bool) -> tuple[Array, Array]:
-    """Each column's mean and spread. A constant column keeps its scale."""
+    """Each column's mean and standard deviation. A constant column keeps its scale."""
     varies = np.nanmax(values, axis=0) > np.nanmin(values, axis=0)
     mean = np.zeros(values.shape[1]) if is_audio else np.nanmean(values, axis=0)
     return mean, np.where(varies, np.nanstd(values, axis=0), 1.0)
 
 
 def _stretches(targets: Sequence[Array], share: float) -> list[tuple[int, slice]]:
-    """Stretches at even steps through the rows that have targets, so that no one part decides.
+    """Choose validation stretches, spaced evenly so that no one part of the record decides.
 
     None comes from the first quarter of a short run, which is needed to find its starting state.
     """

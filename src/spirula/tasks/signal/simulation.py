@@ -103,7 +103,7 @@ class Simulation:
     def _warm_up(self, blocks: Iterator[Array]) -> tuple[Array, int, Iterator[Array]]:
         """The first blocks as one, how many of their rows set the state, and the other blocks.
 
-        Outputs within a long dead time answer to inputs from before the run, so they count too.
+        Outputs within a long dead time depend on inputs from before the run, so they count too.
         """
         head, stop = np.empty((0, 0)), 0
         blind = self._dead_time if self._dead_time > self._warmup else 0

@@ -11,12 +11,12 @@ from spirula.models import SignalModel
 from spirula.tasks.signal.recipe import Recipe
 from spirula.tasks.signal.runs import Runs
 from spirula.tasks.signal.validation import Validation
-from spirula.tasks.signal.windows import Tape
+from spirula.tasks.signal.windows import WindowSampler
 from spirula.training.optimizers import rise_and_fall
 from spirula.training.runner import Metric, Step
 from spirula.training.soap import SOAP
 
-RECIPE = "recipe"  # its name among a checkpoint's settings
+RECIPE = "recipe"  # the recipe's key among a checkpoint's settings
 _VALIDATIONS = 24
 
 
@@ -33,7 +33,9 @@ class SignalTask:
         self.validations = recipe.members * -(-_VALIDATIONS // recipe.members)
         self.choices: dict[str, Any] = {RECIPE: dataclasses.asdict(recipe)}
         self._runs, self._member = runs, 0
-        self._tape: Tape | None = None  # made once the model is on its device, and resumed
+        self._sampler: WindowSampler | None = (
+            None  # made once the model is on its device, and resumed
+        )
 
     def optimizer(self) -> torch.optim.Optimizer:
         rate, groups = self.recipe.learning_rate, list[dict[str, Any]]()
@@ -49,14 +51,16 @@ class SignalTask:
 
     def losses(self, step: Step) -> Iterator[Tensor]:
         member = int(step.done * self.model.members)
-        if self._tape is None or member != self._member:
+        if self._sampler is None or member != self._member:
             inputs, self._member = self.validation.inputs, member
-            self._tape = self._tape or Tape(self._runs, inputs, self.model, self.recipe)
-            self._tape.restart()
+            self._sampler = self._sampler or WindowSampler(
+                self._runs, inputs, self.model, self.recipe
+            )
+            self._sampler.restart()
             self.model.shares.zero_()[: member + 1] = 1 / (member + 1)
-        yield self._tape.loss(self.model.networks[member], step.random)
+        yield self._sampler.loss(self.model.networks[member], step.random)
 
     def validate(self) -> dict[str, float]:
-        if self._tape:  # a checkpoint follows, and it does not hold the walks
-            self._tape.restart()
+        if self._sampler:  # a checkpoint follows, and it does not hold the walks
+            self._sampler.restart()
         return self.validation.figures(self.model)

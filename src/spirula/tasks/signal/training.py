@@ -55,9 +55,9 @@ def fit_runs(
     if recipe and recipe.is_from_0_2:
         record.hold_out_end()
     validations = {model: Validation(record, model) for model in plants}
-    misses = {model: own.misses(model) for model, own in validations.items()}
-    linear = _simplest_good([model for model in plants if model.is_linear], misses)
-    plant = _simplest_good([linear, *(model for model in plants if not model.is_linear)], misses)
+    residuals = {model: own.residuals(model) for model, own in validations.items()}
+    linear = _simplest_good([model for model in plants if model.is_linear], residuals)
+    plant = _simplest_good([linear, *(model for model in plants if not model.is_linear)], residuals)
     plant.baseline, validation = None if plant is linear else linear, validations[plant]
 
     def make_task(recipe: Recipe) -> SignalTask:
@@ -73,7 +73,7 @@ def fit_runs(
 
     tried: list[SignalModel] = []
     if recipe is None:
-        recipes = propose(record, plant, rms(misses[plant]), options)
+        recipes = propose(record, plant, rms(residuals[plant]), options)
         if record.is_audio:
             recipe = trials.choose_cheapest(recipes, make_task, options)
         else:
@@ -85,20 +85,22 @@ def fit_runs(
 
     # The last weights come first: those that the runner kept may have won by chance.
     networks = [task.model.cpu().eval(), kept, *tried]
-    misses |= {model: validation.misses(model) for model in networks}
-    network = _simplest_good(networks, misses)
+    residuals |= {model: validation.residuals(model) for model in networks}
+    network = _simplest_good(networks, residuals)
     # An integrator adds up a network's bias without limit, which short stretches hardly show.
-    is_better = is_clearly_smaller(misses[network] * (2 if plant.integrates else 1), misses[plant])
+    is_better = is_clearly_smaller(
+        residuals[network] * (2 if plant.integrates else 1), residuals[plant]
+    )
     if is_better and options.members is None and not recipe.is_from_0_2:
         network = ensemble.prune(network, validation)
-        misses[network] = validation.misses(network)
+        residuals[network] = validation.residuals(network)
     best = network if is_better else plant
     processes.agree(None)  # every process has read the folder before its model is replaced
     if options.out and best is not kept and processes.index() == 0:
         save(best, options.out, overwrite=True)
     models = {"model": best, "network": network, "linear": linear}
     predictions = {
-        name: validation.measured + misses[model] * record.target_spread
+        name: validation.measured + residuals[model] * record.target_spread
         for name, model in models.items()
     }
     predictions["constant"] = np.broadcast_to(record.target_mean, validation.measured.shape)
@@ -111,9 +113,11 @@ def _size(model: SignalModel) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
-def _simplest_good(models: Sequence[SignalModel], misses: dict[SignalModel, Array]) -> SignalModel:
+def _simplest_good(
+    models: Sequence[SignalModel], residuals: dict[SignalModel, Array]
+) -> SignalModel:
     """The first model, unless a later one's error is lower by more than chance would make it."""
     best, *others = models
     for model in others:
-        best = model if is_clearly_smaller(misses[model], misses[best]) else best
+        best = model if is_clearly_smaller(residuals[model], residuals[best]) else best
     return best

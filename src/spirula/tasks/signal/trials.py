@@ -16,11 +16,11 @@ from spirula.training import processes
 from spirula.training.devices import choose_device
 from spirula.training.runner import Step
 
-_SHARE = 1 / 3  # of the training's steps, that the trials may take besides
+_SHARE = 1 / 3  # the trials may add this fraction to the training's steps
 _FEWEST_STEPS, _GROWTH = 100, 3
-_FIRST_EPOCHS, _SAFE_EPOCHS = 20, 500  # of the first round, and of a member if no round overfits
+_FIRST_EPOCHS, _SAFE_EPOCHS = 20, 500  # in the first round, and per member if none overfits
 _MOST_AUDIO_STEPS = 4000
-_GOOD_ESR = 0.02  # after a trial. The full training more than halves it, and NAM calls 0.01 great.
+_GOOD_ESR = 0.02  # Full training more than halves a trial's ESR, and NAM calls 0.01 great.
 _MOST_MEMBERS, _MOST_TRIAL_MEMBERS = 8, 3
 
 
@@ -109,4 +109,4 @@ def _try(task: SignalTask, options: FitSignal) -> float:
                 optimizer.step()
             except RuntimeError:  # SOAP cannot decompose a gradient that is not finite
                 return math.inf
-    return rms(task.validation.misses(task.model.eval()))
+    return rms(task.validation.residuals(task.model.eval()))

@@ -129,7 +129,7 @@ def run_signal(
     is_pipe = source is not None and (source == PIPE or source.is_fifo())
     check_choice("raw", raw or "f32le", get_args(pipes.Raw))
     if raw and not is_pipe and out != PIPE:
-        raise SpirulaError("raw is the format of a pipe, and neither side is one.")
+        raise SpirulaError("--raw gives the format of a pipe, but neither side is one.")
     simulation, rate = _start_simulation(model, warmup, reading, is_live=True), None
     if source and is_pipe:
         blocks = _pipe_blocks(model, source, raw, warmup, reading)
@@ -137,7 +137,7 @@ def run_signal(
     else:
         reader = reader_for(model, data, needs_targets=warmup > 0, restores=True, **reading)
         if len(reader.parts) > 1 or (source and source.is_dir()):
-            raise SpirulaError("run answers one record at a time. Name one file.")
+            raise SpirulaError("The run command takes one record at a time. Name one file.")
         answers, rate = _record_answers(simulation, reader), source and records.sample_rate(source)
     if out == PIPE:
         return writers.write_pipe(pipes.standard("stdout"), answers, raw)
@@ -151,11 +151,11 @@ def _start_simulation(
     model: SignalModel, warmup: int, reading: Reading, is_live: bool = False
 ) -> Simulation:
     if warmup and model.sample_rate:
-        raise SpirulaError("A model of audio starts in silence, so run takes no --warmup.")
+        raise SpirulaError("A model of audio starts in silence, so it takes no --warmup.")
     if not warmup and as_list(reading.get("target")):
-        raise SpirulaError("run reads the target only for --warmup. To score the model, use eval.")
+        raise SpirulaError("The target is read only for --warmup. To score the model, use eval.")
     if model.integrates and not warmup:
-        _log.warning("This model integrates, so without --warmup its start is a guess.")
+        _log.warning("This model integrates, so its initial output is a guess without --warmup.")
     return Simulation({"model": model}, offset_for(model, reading), warmup, is_live)
 
 

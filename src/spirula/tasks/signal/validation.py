@@ -11,12 +11,12 @@ from spirula.tasks.signal.linear import independent_samples
 from spirula.tasks.signal.runs import Runs
 from spirula.tasks.signal.warmup import infer_starts
 
-_WARM_UP = 64  # the rows that tell a run's starting state
-_LEAD_ROWS = 1 << 17  # that a validation runs before its stretches, all together
+_WARM_UP = 64  # a run's initial state is estimated from this many rows
+_LEAD_ROWS = 1 << 17  # the total of the rows that are simulated before the stretches
 
 
 class Validation:
-    """The held-out stretches, each run freely after a long lead.
+    """The held-out stretches, each simulated in free run after a long lead-in.
 
     Attributes:
         inputs: each run's, after the past that by the plant explains its first outputs.
@@ -39,46 +39,46 @@ class Validation:
 
     @torch.no_grad()
     def predict(self, model: SignalModel) -> Array:
-        """Like `measured`. An integrator starts each stretch from the outputs just before it."""
+        """Predict `measured`. An integrator starts each stretch from the outputs just before it."""
         resting = model.input_scaling.mean
         x = torch.from_numpy(self._x).to(resting.device)
         y = model(x.where(x.isfinite(), resting)).numpy(force=True)
         for index, length in enumerate(self._lengths):
             for output in model.integrators:
-                misses = (self._y - y)[index, :-length, output]
-                before = misses[np.isfinite(misses)][-_WARM_UP // 4 :]
+                residuals = (self._y - y)[index, :-length, output]
+                before = residuals[np.isfinite(residuals)][-_WARM_UP // 4 :]
                 y[index, :, output] += before.mean() if len(before) else 0
         return self._held(y)
 
-    def misses(self, model: SignalModel) -> Array:
-        """Like `measured`, in spreads of each target. An overflow makes them infinite."""
-        misses = (self.predict(model) - self.measured) / self._spread
-        return np.where(np.isnan(misses) & np.isfinite(self.measured), np.inf, misses)
+    def residuals(self, model: SignalModel) -> Array:
+        """The errors, in standard deviations of each target. An overflow makes them infinite."""
+        residuals = (self.predict(model) - self.measured) / self._spread
+        return np.where(np.isnan(residuals) & np.isfinite(self.measured), np.inf, residuals)
 
     def figures(self, model: SignalModel) -> dict[str, float]:
-        misses = self.misses(model)
+        residuals = self.residuals(model)
         return {
-            "validation_relative_rmse": rms(misses),
-            "validation_rmse": rms(misses * self._spread),
+            "validation_relative_rmse": rms(residuals),
+            "validation_rmse": rms(residuals * self._spread),
         }
 
     def _held(self, values: Array) -> Array:
         return np.concatenate([own[-n:] for own, n in zip(values, self._lengths, strict=True)])
 
 
-def rms(misses: Array) -> float:
-    """Of those that are not NaN."""
-    return float(np.sqrt(np.nanmean(np.square(misses))))
+def rms(residuals: Array) -> float:
+    """The root mean square of the values that are not NaN."""
+    return float(np.sqrt(np.nanmean(np.square(residuals))))
 
 
-def is_clearly_smaller(misses: Array, others: Array) -> bool:
+def is_clearly_smaller(residuals: Array, others: Array) -> bool:
     """Whether their RMS is lower by its standard error, which is large if they vary slowly."""
     samples = sum(independent_samples(column) for column in others.T)
-    return rms(misses) < rms(others) * min(0.99, math.exp(-((2 * samples) ** -0.5)))
+    return rms(residuals) < rms(others) * min(0.99, math.exp(-((2 * samples) ** -0.5)))
 
 
 def _with_pasts(runs: Runs, model: SignalModel) -> list[Array]:
-    """Each run's inputs, after the past that by this model explains its first outputs."""
+    """Prefix each run's inputs with the past that best explains its first outputs."""
     x = np.tile(runs.input_mean, (len(runs.x), _WARM_UP, 1))
     y = np.full((len(x), _WARM_UP, runs.targets), np.nan)
     for place, (u, measured) in enumerate(runs.measured):

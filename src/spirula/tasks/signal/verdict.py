@@ -7,7 +7,7 @@ Figures = dict[str, Any]
 
 
 def tabulate(figures: Figures, rows: str = "rows") -> str:
-    """A small table for each target."""
+    """Format the scores as a small table for each target."""
     return "\n".join(_lines(figures, rows))
 
 

@@ -13,12 +13,15 @@ from spirula.models import SignalModel
 from spirula.ops import Array
 from spirula.tasks.signal.equation import on_one_thread
 
-_LONGEST_PAST, _PAST_ROWS = 2048, 1 << 17  # of one run, and of all that are searched together
+_LONGEST_PAST, _PAST_ROWS = (
+    2048,
+    1 << 17,
+)  # for one run, and for all runs that are searched together
 
 
 class Start(NamedTuple):
     past: Array  # (time, inputs), to run the model through first
-    offset: Array  # (targets,), to add to every output; only an integrator's is not zero
+    offset: Array  # (targets,), to add to every output; it is zero except for an integrator
 
 
 def infer_start(model: SignalModel, u: Array, y: Array) -> Start:
@@ -52,23 +55,23 @@ def infer_starts(model: SignalModel, u: Array, y: Array) -> Start:
     def past(noise: Tensor) -> Tensor:
         return model.input_scaling.undo(noise[:, :1] + noise[:, 1:])  # white noise about a level
 
-    def misses(noise: Tensor) -> tuple[Tensor, Tensor]:
-        miss = (targets - model(torch.cat([past(noise), x], dim=1))[:, length:]).where(known, 0)
-        offset = summed * miss.sum(1, keepdim=True) / counts.clamp(min=1)
-        return known * (miss - offset) / spread, offset[:, 0]
+    def residuals(noise: Tensor) -> tuple[Tensor, Tensor]:
+        residual = (targets - model(torch.cat([past(noise), x], dim=1))[:, length:]).where(known, 0)
+        offset = summed * residual.sum(1, keepdim=True) / counts.clamp(min=1)
+        return known * (residual - offset) / spread, offset[:, 0]
 
-    def surprise(flat: Array) -> tuple[float, Array]:
+    def negative_log_posterior(flat: Array) -> tuple[float, Array]:
         noise = torch.tensor(flat.reshape(shape), requires_grad=True)
-        variance = misses(noise)[0].square().sum(1, keepdim=True) / counts.clamp(min=1)
+        variance = residuals(noise)[0].square().sum(1, keepdim=True) / counts.clamp(min=1)
         value = (counts * (variance + 1e-12).log()).sum() + noise.square().sum()
         return value.item(), torch.autograd.grad(value, noise)[0].flatten().numpy()
 
     found = scipy.optimize.minimize(
-        surprise,
+        negative_log_posterior,
         np.zeros(math.prod(shape)),
         jac=True,
         method="L-BFGS-B",
         options={"maxiter": 100, "maxfun": 150},
     )
     noise = torch.from_numpy(found.x.reshape(shape))
-    return Start(past(noise).numpy(), misses(noise)[1].numpy())
+    return Start(past(noise).numpy(), residuals(noise)[1].numpy())

@@ -16,21 +16,21 @@ from spirula.tasks.signal.runs import Runs
 from spirula.training import processes
 
 _WALKS, _WINDOWS_A_WALK = 4, 16
-_EMPHASIS = 0.5  # between the plain error and one with the usual pre-emphasis, of 0.85
+_EMPHASIS = 0.5  # a compromise between no pre-emphasis and the usual 0.85
 
 
 def emphasised(audio: Tensor, share: float = 0.85) -> Tensor:
-    """(batch, time - 1, channels): audio less a share of its last sample, to lift its treble."""
+    """Apply a first-order pre-emphasis filter. The result is (batch, time - 1, channels)."""
     return audio[:, 1:].sub(audio[:, :-1], alpha=share)
 
 
-def audio_loss(misses: Tensor) -> Tensor:
-    """The ear weighs the treble more than its energy does."""
-    return _rms(emphasised(misses, _EMPHASIS))
+def audio_loss(residuals: Tensor) -> Tensor:
+    """The loss with pre-emphasis, since the ear weighs the treble more than its energy does."""
+    return _rms(emphasised(residuals, _EMPHASIS))
 
 
 class _Rows(NamedTuple):
-    """Each is (time, channels), or (windows, time, channels)."""
+    """Training data. Each field is (time, channels), or (windows, time, channels)."""
 
     features: Tensor
     targets: Tensor  # what the network should give, or zero if that is not known
@@ -38,7 +38,7 @@ class _Rows(NamedTuple):
     summed: Tensor  # the same for an integrator, and 1 also where a gap was bridged
 
 
-class Tape:
+class WindowSampler:
     """All runs end to end, as what a network reads and what it should add to the plant.
 
     Training walks along it in windows, carrying the filters' state, so that a network is scored
@@ -72,13 +72,13 @@ class Tape:
             starts, length, y = np.zeros(1, int), self._length, network(self._rows.features[None])
         else:
             (starts, y), length = self._walk(network, random), self._recipe.window
-        miss = y - self._cut(self._rows.targets, starts, length)
+        residual = y - self._cut(self._rows.targets, starts, length)
         scored = self._cut(self._rows.scored, starts, length)
-        loss = (audio_loss if self._is_audio else _rms)(miss * scored)
+        loss = (audio_loss if self._is_audio else _rms)(residual * scored)
         if not self._integrators:
             return loss
         summed = self._cut(self._rows.summed, starts, length)
-        drift, scored = (miss * summed).cumsum(1), scored * (summed.sum(1, keepdim=True) > 0)
+        drift, scored = (residual * summed).cumsum(1), scored * (summed.sum(1, keepdim=True) > 0)
         start = (drift * scored).sum(1, keepdim=True) / scored.sum(1, keepdim=True).clamp(min=1)
         return (loss * _rms((drift - start) * scored)).sqrt()
 
@@ -118,7 +118,7 @@ def _rows(runs: Runs, place: int, u: Array, model: SignalModel) -> list[Array]:
     x = model.features(torch.from_numpy(u[None]).to(device))[0].numpy(force=True)
     y = model.target_scaling(torch.tensor(measured, device=device)).numpy(force=True)
     usable = ~(np.isnan(runs.training_targets(place)) & np.isfinite(y))
-    # The first outputs answer mostly to that past, which is a guess.
+    # The first outputs depend mostly on that past, which is a guess.
     usable[: max(1, min(model.trunc_len, len(y) // 16), *model.dead_time)] = False
     scored, summed = usable & np.isfinite(y), np.zeros_like(usable)
     for output in model.integrators:

@@ -24,7 +24,7 @@ from spirula.training.optimizers import make_optimizer, rise_and_fall
 from spirula.training.runner import Metric, Step, fitting, seeded, train
 
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 8, 100, 5000
-_MOST_VALIDATED = 1 << 18  # tokens, spread evenly over the held-out text
+_MOST_VALIDATED = 1 << 18  # validate on this many tokens, spread evenly over the held-out text
 
 
 def fit_text(data: Any, **settings: Any) -> LanguageModel:

@@ -16,11 +16,11 @@ from spirula.models import LanguageModel
 from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
 
-_LOGITS, _MOST_TOKENS = 1 << 24, 8192  # at a time
+_LOGITS, _MOST_TOKENS = 1 << 24, 8192  # the most that are computed at a time
 
 
 def _allowing(*spans: range) -> NDArray[np.float32]:
-    """(256,): what to add to a byte model's logits, so that only these bytes can be drawn."""
+    """A mask of shape (256,) to add to the logits, so that only these bytes can be sampled."""
     is_allowed = [any(byte in span for span in spans) for byte in range(256)]
     return np.where(is_allowed, 0, -np.inf).astype(np.float32)
 
@@ -62,7 +62,7 @@ def evaluate_text(model: nn.Module | Location, data: Any) -> dict[str, Any]:
 
 
 def token_losses(model: Any, ids: Ids, starts: Sequence[int]) -> Tensor:
-    """(windows, context), with zeros past the end of the text."""
+    """Each token's loss, of shape (windows, context), with zeros past the end of the text."""
     places = np.asarray(starts)[:, None] + np.arange(min(model.context + 1, len(ids)))
     windows = np.where(places < len(ids), ids[places.clip(max=len(ids) - 1)].astype(np.int64), -100)
     tokens = torch.from_numpy(windows).to(model.embed.weight.device, non_blocking=True)
@@ -150,7 +150,7 @@ def generate(
     )
     random = np.random.default_rng(None if seed is None else check_count("seed", seed, 0))
     if not (ids := encode(prompt, model.tokenizer)):
-        raise SpirulaError("The prompt is empty. The model needs at least one token to go on from.")
+        raise SpirulaError("The prompt is empty. The model needs at least one token to continue.")
     stream, size = Stream(model), max(1, min(_MOST_TOKENS, _LOGITS // model.vocabulary))
     for first in range(0, len(ids), size):
         last = stream.chunk(np.array([ids[first : first + size]]))[0, -1]
