@@ -18,7 +18,7 @@ napoleon_use_ivar = True
 
 SIDEBAR = {
     "Walk-throughs": "walkthroughs/rig walkthroughs/amplifier walkthroughs/own-model",
-    "Tasks": "signal classify text few-shot policy training",
+    "Tasks": "signal classify text few-shot policy training estimators",
     "Library": "layers rtf streaming export gpu",
     "Data": "files images outputs limits",
     "Reference": "reference reference/*",

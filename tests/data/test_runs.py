@@ -24,7 +24,7 @@ def test_short_gaps_are_bridged_and_long_ones_split(monkeypatch, block, caplog):
         first, second = read_runs(u, targets=y)
     np.testing.assert_array_equal(first, np.c_[np.arange(100).clip(1), y[:100]])
     np.testing.assert_array_equal(second, np.c_[u, y][111:170])
-    summary = "3 short gaps in the inputs bridged, 2 long gaps cut out (41 rows), 2 missing targets"
+    summary = "2 long gaps in the inputs, of 41 rows in all."
     assert summary in caplog.text
 
 

@@ -23,6 +23,8 @@ EXPORTS: dict[str, tuple[str, tuple[str, ...]]] = {
     ".lv2": ("export_lv2", ("sample_rate",)),
     ".onnx": ("export_onnx", ("block",)),
 }
+_UNITS = dict.fromkeys(["receptive_field", "memory_length", "delay", "dead_time"], " steps")
+_UNITS |= {"time_step": " s", "sample_rate": " Hz"}
 
 
 @dataclass
@@ -161,6 +163,13 @@ def _inspect(merged: Inspect) -> None:
     facts = inspect_model(
         flags.model, out, data=flags.data, overwrite=flags.overwrite, **flags.own_flags()
     )
-    shown = {**facts, "receptive_field": facts["receptive_field"] or "unbounded", "picture": out}
-    lines = (f"{k.replace('_', ' '):<17} {v}" for k, v in shown.items() if v is not None)
+    shown = {**facts, "receptive_field": facts["receptive_field"] or "unbounded", "plot": out}
+    lines = (_fact(name, value) for name, value in shown.items() if value is not None)
     print(json.dumps(facts) if flags.json else "\n".join(lines))
+
+
+def _fact(name: str, value: object) -> str:
+    values = value if isinstance(value, list) else [value]
+    text = ", ".join(format(x, {int: ",", float: ".6g"}.get(type(x), "")) for x in values)
+    unit = "" if isinstance(value, str) else _UNITS.get(name, "")
+    return f"{name.replace('_', ' '):<17} {text}{unit}"

@@ -1,4 +1,9 @@
-"""The jobs, one to a folder. The options and functions in each one's record are names here."""
+"""Fit, score and run models from Python. Each command of `spirula` is a function here.
+
+The `fit_*` functions train a model on data in memory or in files, and take the fields of the
+matching `Fit*` class as keywords. `predict` returns a fitted model's predictions, `evaluate_*`
+scores it, and `run_*` streams a file or a pipe through it.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -87,7 +87,7 @@ class Run(_OnDevice):
         out = self.out or PIPE
         count = run(model, self.data, out, overwrite=self.overwrite, **self.own_flags())
         if out != PIPE:
-            print(f"Wrote {count} rows to {out}")
+            print(f"Wrote {count:,} rows to {out}")
 
 
 @dataclass

@@ -92,7 +92,7 @@ def poles_and_zeros(poles: Array, zeros: Array) -> Panel:
 
 def bode(frequencies: Array, responses: Mapping[str, Array], step: float | None) -> list[Panel]:
     """Gain and phase of complex responses, at frequencies in cycles a step of `step` seconds."""
-    unit, scaled = ("frequency, Hz", frequencies / step) if step else ("cycles a step", frequencies)
+    unit, scaled = ("frequency, Hz", frequencies / step) if step else ("cycles per step", frequencies)
 
     def plot(axes: Axes, lines: Mapping[str, Array]) -> None:
         for name, values in lines.items():
@@ -105,13 +105,13 @@ def bode(frequencies: Array, responses: Mapping[str, Array], step: float | None)
         lines = {name: 20 * np.log10(np.abs(x) + 1e-30) for name, x in responses.items()}
         floor = max(values.max() for values in lines.values()) - 120
         plot(axes, {name: values.clip(min=floor) for name, values in lines.items()})
-        axes.set(ylabel="gain, dB", title="Bode plot at rest: gain")
+        axes.set(ylabel="gain, dB", title="Bode plot: gain")
         if len(lines) > 1:
             axes.legend(fontsize="x-small")
 
     def phase(axes: Axes) -> None:
         plot(axes, {name: np.degrees(np.unwrap(np.angle(x))) for name, x in responses.items()})
-        axes.set(ylabel="phase, degrees", title="Bode plot at rest: phase")
+        axes.set(ylabel="phase, degrees", title="Bode plot: phase")
 
     return [gain, phase]
 

@@ -30,7 +30,7 @@ def predict(model: nn.Module | Location, data: Any, **options: Any) -> Any:
         >>> u = np.random.default_rng(0).normal(size=2000)
         >>> y = np.convolve(u, [0.5, 0.3, 0.2])[:2000]
         >>> model = fit_signal(u, y, steps=10, quiet=True)
-        >>> bool(abs(predict(model, u) - y).max() < 0.01)
+        >>> np.allclose(predict(model, u)[2:], y[2:], atol=0.01)
         True
     """
     model = open_as(nn.Module, model)

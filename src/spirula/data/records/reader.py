@@ -20,7 +20,7 @@ from spirula.data.records.gaps import Marker, Markers, bridge
 from spirula.data.records.record import Chunk, Record, Stacked
 from spirula.data.records.resampling import resample
 from spirula.data.records.sources import Part
-from spirula.data.report import counted, report
+from spirula.data.report import counted, listed, report
 from spirula.data.selection import Block
 from spirula.errors import SpirulaError
 
@@ -266,26 +266,26 @@ def _summary(tally: Counter[str], rate: int, has_targets: bool) -> Iterator[str]
         yield f"Resampled {counted(count, 'file')} to {rate:,} Hz."
     if count := tally["unequal pairs"]:
         yield (
-            f"The input and the target differ in length in {counted(count, 'pair')}: "
-            f"{counted(tally['unpaired rows'], 'sample')} at the end left out."
+            f"The input and the target differ in length in {counted(count, 'pair')}, so "
+            f"the last {counted(tally['unpaired rows'], 'sample')} could not be used."
         )
     if (count := tally["columns as channels"]) and tally["runs"] == 1:
         yield f"Each array's {count} columns are taken as channels. For runs, pass --stacked runs."
     times = [
         (tally["restarts"], "restart", ""),
         (tally["jumps"], "jump", ""),
-        (tally["absent rows"], "absent row", " taken as a gap"),
-        (tally["repeated rows"], "repeated row", " left out"),
-        (tally["uneven rows"], "uneven row", " resampled"),
+        (tally["absent rows"], "absent row", " (treated as a gap)"),
+        (tally["repeated rows"], "repeated row", " (left out)"),
+        (tally["uneven rows"], "uneven row", " (resampled)"),
     ]
     if found := [counted(count, noun) + fate for count, noun, fate in times if count]:
-        yield f"Time: {', '.join(found)}."
-    if tally["bridged"] or tally["split"] or tally["missing targets"]:
-        cut = f" ({counted(tally['rows in long gaps'], 'row')})" * bool(tally["split"])
-        targets = f", {counted(tally['missing targets'], 'missing target')} left out" * has_targets
-        yield (
-            f"Gaps: {counted(tally['bridged'], 'short gap')} in the inputs bridged, "
-            f"{counted(tally['split'], 'long gap')} cut out{cut}{targets}."
-        )
+        yield f"The time column shows {listed(found)}."
+    if count := tally["bridged"]:
+        yield f"Interpolated across {counted(count, 'short gap')} in the inputs."
+    if count := tally["split"]:
+        rows = counted(tally["rows in long gaps"], "row")
+        yield f"Cut out {counted(count, 'long gap')} in the inputs, of {rows} in all."
+    if has_targets and (count := tally["missing targets"]):
+        yield f"Left out {counted(count, 'missing target value')}."
     if tally["runs"] > 1:
         yield f"That makes {tally['runs']:,} runs."

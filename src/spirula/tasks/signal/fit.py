@@ -68,8 +68,8 @@ def fit_signal(data: Any, target: Any = None, **settings: Any) -> SignalModel:
     scores.add(fitted.measured, {x: fitted.predictions[x] for x in ("model", "linear", "constant")})
     figures = scores.figures()
     if not options.quiet and processes.index() == 0:
-        lines = [*_findings(fitted, record), verdict.tabulate(figures, "validation rows")]
-        print("\n".join(lines), flush=True)
+        table = verdict.tabulate(figures, bool(model.sample_rate), "validation")
+        print(*_findings(fitted, record), table, sep="\n", flush=True)
     failed = [name for name in scores.names if not verdict.beats_constant(figures, name)]
     if failed == scores.names:
         kept = f" It is kept in {options.out}." if options.out else ""

@@ -41,10 +41,11 @@ class EvalSignal(_Reading, Eval):
 
     def call(self, evaluate: Callable[..., Figures], model: Any) -> Figures:
         flags = self.own_flags()
+        self._is_audio = bool(model.sample_rate)
         return evaluate(model, [self.data, *flags.pop("more_data")], **flags)
 
     def summarise(self, figures: Figures) -> str:
-        return tabulate(figures)
+        return tabulate(figures, self._is_audio)
 
 
 @dataclass(kw_only=True)

@@ -98,7 +98,7 @@ def _for_record(runs: Runs, plant: SignalModel) -> Recipe:
     """
     samples = _samples(runs)
     order, share = int(np.clip(samples // _SAMPLES_FOR_EACH_ORDER, 2, 16)), samples / runs.rows
-    # A running sum's drift shows only over a long window.
+    # An integrator's drift shows only over a long window.
     window = max(plant.trunc_len, _SHORTEST_WINDOW) * (4 if plant.integrates else 1)
     batch_size, rate = max(1, _ROWS_A_STEP // window), float(np.clip(_SMOOTH * share, 0.02, 1))
     return Recipe(order, plant.trunc_len, window, batch_size, numerator_rate=rate)

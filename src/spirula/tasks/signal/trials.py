@@ -14,6 +14,7 @@ from spirula.tasks.signal.task import SignalTask
 from spirula.tasks.signal.validation import rms
 from spirula.training import processes
 from spirula.training.devices import choose_device
+from spirula.training.report import progress_bar
 from spirula.training.runner import Step
 
 _SHARE = 1 / 3  # the trials may add this fraction to the training's steps
@@ -98,7 +99,7 @@ def _try(task: SignalTask, options: FitSignal) -> float:
     optimizer, random = task.optimizer(), np.random.default_rng(options.seed)
     rates = [group["lr"] for group in optimizer.param_groups]
     shared = processes.sharing_gradients(task.model)
-    for number in range(task.default_steps):
+    for number in progress_bar(options, range(task.default_steps), "Trying a recipe "):
         done = number / task.default_steps
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * task.schedule(done)

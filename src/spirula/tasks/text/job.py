@@ -14,7 +14,9 @@ from spirula.tasks.text.options import FitText
 @dataclass(kw_only=True)
 class EvalText(Eval):
     def summarise(self, figures: Figures) -> str:
-        line = "Loss {loss:.4f} ({bits:.3f} bits, perplexity {perplexity:.2f}) over {tokens} tokens"
+        line = (
+            "Loss {loss:.4f} ({bits:.3f} bits, perplexity {perplexity:.2f}) over {tokens:,} tokens"
+        )
         return line.format(**figures)
 
 
