@@ -151,6 +151,8 @@ def test_the_progress_bar_redraws_itself_where_standard_error_is_no_file(monkeyp
         (lambda: fit_signal(U, Y[:-1]), "differ in length"),
         (lambda: fit_signal(U, Y, step=3), "no option 'step'. Did you mean 'steps'"),
         (lambda: fit_signal(U, Y, resume=True), "resume needs a folder"),
+        (lambda: fit_signal(U, Y, steps=[1, 2]), "steps takes one value"),
+        (lambda: fit_signal(pd.DataFrame(), Y), "no columns of numbers"),
         (lambda: fit_signal(U, Y, out=3), "path of a folder"),
         (lambda: fit_signal(U, Audio(Y, 8000)), "must be Audio too"),
         (lambda: fit_signal(FitText("book.txt")), "takes FitSignal"),

@@ -132,7 +132,7 @@ def read_queries(
 
 def _in_memory(source: InMemory, size: int, channels: int | None) -> NDArray[Any]:
     """The vectors or images, shaped as in `Classes`."""
-    x = unpack(source).x
+    x = unpack(source, labelled=True).x
     if holds_vectors(source):
         return _checked_vectors(to_numbers(x, source), source)
     images = [to_image(one, f"example {n} of {source}") for n, one in enumerate(x)]
@@ -145,7 +145,7 @@ def _in_memory(source: InMemory, size: int, channels: int | None) -> NDArray[Any
 
 def _axes_in_memory(source: InMemory) -> int:
     """An example's axes: 1 for a vector, 2 for a sequence and 3 for an image."""
-    x, _, lengths, rate, _ = unpack(source)
+    x, _, lengths, rate, _ = unpack(source, labelled=True)
     if len(x) and isinstance(x[0], Image.Image):
         return 3
     shapes = {np.shape(one) for one in (x if isinstance(x, list) else x[:1])}

@@ -1,7 +1,7 @@
 """Data that a program holds: NumPy arrays, tensors, lists, and pandas or Polars frames."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -130,16 +130,23 @@ def to_samples(values: Any, where: object) -> NDArray[Any]:
 
 def to_cells(values: Any, where: object) -> list[Any]:
     """Convert one column, such as the labels, to a list with None for each missing value."""
-    array = to_array(values) if hasattr(values, "detach") else np.asarray(values, object)
+    try:
+        array = to_array(values) if hasattr(values, "detach") else np.asarray(values, object)
+    except ValueError as error:
+        raise SpirulaError(f"Expected one value for each example as {where}.") from error
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
-    if array.ndim != 1 or (array.size and np.ndim(array[0])):
+    if array.ndim != 1 or (array.size and not _is_value(array[0])):
         raise SpirulaError(
             f"Expected one value for each example as {where}, but got "
             f"{f'shape {array.shape}' if array.ndim else f'a {type(values).__name__}'}."
         )
     cells = (cell.item() if hasattr(cell, "detach") else cell for cell in array.tolist())
     return [None if _is_missing(cell) else cell for cell in cells]
+
+
+def _is_value(cell: object) -> bool:
+    return isinstance(cell, Hashable) and not np.ndim(cell)  # type: ignore[arg-type]
 
 
 def _is_missing(cell: object) -> bool:

@@ -194,6 +194,8 @@ class SignalRegressor(RegressorMixin, Estimator):  # type: ignore[misc]
         """Each run, as (time,) or (time, outputs), and as long as its partner in `like`."""
         if y is None:
             raise SpirulaError("SignalRegressor requires y to be passed, but the target y is None.")
+        if has_runs and not _has_runs(y) and np.ndim(to_array(y)) < 2:
+            raise SpirulaError("X has several runs, so y must hold an array for each of them.")
         runs = [
             to_array(run) if hasattr(run, "detach") else run for run in (y if has_runs else [y])
         ]

@@ -55,6 +55,8 @@ def save(model: nn.Module, folder: Location, *, overwrite: bool = False) -> None
         >>> spirula.load("filters").state_size
         8
     """
+    if not isinstance(model, nn.Module):
+        raise SpirulaError(f"save takes a torch.nn.Module, not a {type(model).__name__}.")
     folder, model = Path(folder), stand_in(model)
     with claim_folder(folder, None if overwrite else "pass overwrite=True"):
         previous = _read_config(folder)[1] if (folder / CONFIG).exists() else None

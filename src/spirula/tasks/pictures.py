@@ -92,7 +92,9 @@ def poles_and_zeros(poles: Array, zeros: Array) -> Panel:
 
 def bode(frequencies: Array, responses: Mapping[str, Array], step: float | None) -> list[Panel]:
     """Gain and phase of complex responses, at frequencies in cycles a step of `step` seconds."""
-    unit, scaled = ("frequency, Hz", frequencies / step) if step else ("cycles per step", frequencies)
+    unit, scaled = (
+        ("frequency, Hz", frequencies / step) if step else ("cycles per step", frequencies)
+    )
 
     def plot(axes: Axes, lines: Mapping[str, Array]) -> None:
         for name, values in lines.items():

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 from spirula.errors import (
     SpirulaError,
@@ -57,6 +58,17 @@ class Training:
         if not isinstance(self.out, str | os.PathLike | None):
             raise SpirulaError(f"out must be the path of a folder, not {self.out!r}.")
         self.out = None if self.out is None else Path(self.out)
+        self.track = (self.track,) if isinstance(self.track, str) else self.track
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if _is_single(field.type) and (isinstance(value, list | dict) or _has_axes(value)):
+                raise SpirulaError(f"{field.name} takes one value, not a {type(value).__name__}.")
+            if field.type in (str, str | None) and not isinstance(value, str | slice | None):
+                if not isinstance(value, os.PathLike | int) and field.name != "device":
+                    raise SpirulaError(
+                        f"{field.name} takes a string, not a {type(value).__name__}."
+                    )
+                setattr(self, field.name, str(value))
 
     @classmethod
     def of(cls, data: Any, **options: Any) -> Self:
@@ -88,6 +100,17 @@ class Training:
             check_count("steps", self.steps)
         if self.minutes is not None:
             check_number("minutes", self.minutes, 0)
+
+
+def _is_single(kind: Any) -> bool:
+    """Whether a field of this type holds one number, word or truth value."""
+    if get_origin(kind) in (Union, UnionType):
+        return all(map(_is_single, get_args(kind)))
+    return kind in (bool, int, float, str, NoneType) or get_origin(kind) is Literal
+
+
+def _has_axes(value: object) -> bool:
+    return bool(getattr(value, "shape", ()))
 
 
 @dataclass(kw_only=True)

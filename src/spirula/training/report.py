@@ -42,7 +42,7 @@ def progress_bar(options: Training, steps: Iterable[Any] | None = None, title: s
         steps,
         desc=title,
         total=1 if steps is None else None,
-        bar_format="{desc}{percentage:3.0f}% |{bar:24}| {elapsed}<{remaining}{postfix}",
+        bar_format="{desc}{percentage:3.0f}% |{bar:16}| {elapsed}<{remaining}{postfix}",
         mininterval=0.5,
         miniters=0,
         smoothing=0,

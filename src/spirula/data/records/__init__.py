@@ -153,9 +153,12 @@ def sample_rate(path: Source) -> int | None:
         return int(audio.samplerate)
 
 
-def parse_rows(text: str) -> slice:
+def parse_rows(text: str | slice) -> slice:
     """Turn "A:B", "A:" or ":B" into a slice of data rows, 0-based and half-open."""
-    match = re.fullmatch(r"\s*(\d{1,18})?\s*:\s*(\d{1,18})?\s*", text)
+    if isinstance(text, slice):
+        Rows.from_slice(text)
+        return text
+    match = re.fullmatch(r"\s*(\d{1,18})?\s*:\s*(\d{1,18})?\s*", str(text))
     if not match:
         raise SpirulaError(f"Rows must be A:B, A: or :B with whole numbers from 0, not {text!r}.")
     rows = slice(*(None if bound is None else int(bound) for bound in match.groups()))

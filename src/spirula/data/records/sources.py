@@ -194,7 +194,8 @@ def _partner(file: Path, others: Sequence[Path], folder: Path) -> Path:
 
 def _audio_parts(data: object, target: object, needs_targets: bool) -> list[Part]:
     """Pair the recordings in memory. A plain array as a target has its input's rate."""
-    inputs = _recordings(data, "input", None)
+    if not (inputs := _recordings(data, "input", None)):
+        raise SpirulaError("The audio has no samples.")
     if not needs_targets:
         return list(map(Part, inputs))
     rates = {source.sample_rate for source in inputs}
@@ -232,6 +233,9 @@ def _with_target_arrays(
             raise SpirulaError("The data and the target must both be arrays, or neither.")
         x, y = source.arrays, _columns(target, "y")
         chosen = [[name for name in side if not is_time(name, side[name])] for side in (x, y)]
+        if not (inputs or chosen[0]) or not chosen[1]:
+            side = source if chosen[1] else "the target"
+            raise SpirulaError(f"There are no columns of numbers in {side}, apart from any time.")
         if set(chosen[1]) & set(inputs or chosen[0]):
             raise SpirulaError(f"A column of {source} is both an input and a target: {chosen[1]}.")
         parts.append(Part(NamedArrays(source.label, {**x, **y}), inputs or chosen[0], chosen[1]))
