@@ -52,6 +52,7 @@ def test_imports_point_one_way(package):
     [
         ("import spirula.data.records, spirula.data.sequences", {"torch", "polars"}),
         ("import spirula.cli", {"torch", "llvmlite"}),
+        ("import spirula.tasks.signal.use", {"scipy.signal", "scipy.optimize"}),  # half a second
         ("import spirula.tasks.plain_fft", {"tyro"}),  # make gpu-check installs nothing
         ("from spirula import *", {"accelerate", "matplotlib", "soundfile", "spirula.data"}),
     ],

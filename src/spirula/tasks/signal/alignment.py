@@ -9,9 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
-import scipy.ndimage
-import scipy.signal
+import scipy
 
 from spirula.ops import Array
 from spirula.tasks.signal.linear import fit_linear

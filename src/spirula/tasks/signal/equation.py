@@ -11,7 +11,7 @@ from contextlib import ContextDecorator
 from typing import NamedTuple, Self
 
 import numpy as np
-import scipy.linalg
+import scipy.linalg  # its BLAS must be loaded before `on_one_thread` looks for it
 from threadpoolctl import threadpool_limits
 
 from spirula import ops

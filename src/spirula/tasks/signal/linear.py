@@ -6,8 +6,7 @@ from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
-import scipy.linalg
-import scipy.signal
+import scipy
 
 from spirula.models import SignalModel
 from spirula.ops import Array
