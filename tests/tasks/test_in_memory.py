@@ -19,6 +19,7 @@ from spirula.tasks import (
     FitText,
     evaluate_classifier,
     evaluate_fewshot,
+    evaluate_signal,
     evaluate_text,
     fit_classifier,
     fit_fewshot,
@@ -61,6 +62,13 @@ def test_signal_arrays_give_the_files_model_and_predictions_keep_their_form():
     np.testing.assert_allclose(first[:50], second, atol=1e-6)
     stacked = predict(model, U.reshape(3, 400, 1))
     np.testing.assert_allclose(stacked[1, :, 0], predict(model, U[400:800]), atol=1e-6)
+
+
+def test_a_frames_columns_are_matched_by_name():
+    frame = pd.DataFrame({"a": U, "b": U[::-1]})
+    model = fit_signal(frame, Y, **BRIEF)
+    assert evaluate_signal(model, frame[["b", "a"]], target=Y)["fit"] > 99
+    np.testing.assert_array_equal(predict(model, frame[["b", "a"]]), predict(model, frame))
 
 
 def test_audio_in_memory_gives_the_files_model():

@@ -86,7 +86,7 @@ def find_parts(
             _files(Path(item)) if is_path(item) else [NamedArrays(label, _columns(item, "u"))]
         )
     if audio := [source for source in sources if isinstance(source, Path) and is_audio(source)]:
-        if other := [source for source in sources if source not in set(audio)]:
+        if other := [x for x in sources if not (isinstance(x, Path) and is_audio(x))]:
             raise SpirulaError(f"{audio[0]} is audio and {other[0]} is not. Use one kind of data.")
         if named or (needs_targets and not (targets and all(map(_is_audio_or_folder, targets)))):
             raise SpirulaError(
@@ -96,7 +96,7 @@ def find_parts(
             )
         return _pair(items, targets) if needs_targets else [Part(file) for file in audio]
     if not all(map(is_path, targets)):
-        return _with_target_arrays(sources, named, targets)
+        return _with_target_arrays(sources, named, targets, usual)
     is_bare = all(isinstance(x, NamedArrays) and list(x.arrays) == ["u"] for x in sources)
     columns = named or (["u"] if is_bare else usual[0]), list(map(str, targets)) or usual[1]
     if not columns[0] or (needs_targets and not columns[1]):
@@ -223,8 +223,12 @@ def _recordings(given: object, role: str, usual_rate: int | None) -> list[NamedA
 
 
 def _with_target_arrays(
-    sources: Sequence[Source], inputs: Sequence[str], targets: Sequence[Any]
+    sources: Sequence[Source],
+    inputs: Sequence[str],
+    targets: Sequence[Any],
+    usual: Sequence[Sequence[str]],
 ) -> list[Part]:
+    """Columns with a model's `usual` names are taken in its order, and any others in their own."""
     if len(sources) != len(targets):
         raise SpirulaError(f"The data has {len(sources)} runs, but the target has {len(targets)}.")
     parts = []
@@ -232,7 +236,12 @@ def _with_target_arrays(
         if not isinstance(source, NamedArrays) or is_path(target):
             raise SpirulaError("The data and the target must both be arrays, or neither.")
         x, y = source.arrays, _columns(target, "y")
-        chosen = [[name for name in side if not is_time(name, side[name])] for side in (x, y)]
+        chosen = [
+            list(known)
+            if known and side.keys() >= set(known)
+            else [name for name in side if not is_time(name, side[name])]
+            for side, known in zip((x, y), usual, strict=True)
+        ]
         if not (inputs or chosen[0]) or not chosen[1]:
             side = source if chosen[1] else "the target"
             raise SpirulaError(f"There are no columns of numbers in {side}, apart from any time.")

@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 
 from spirula.data import pipes, records, writers
-from spirula.data.in_memory import Audio
+from spirula.data.in_memory import Audio, is_frame
 from spirula.data.records.gaps import Markers
 from spirula.data.records.reader import Reader
 from spirula.data.records.sources import as_list
@@ -90,9 +90,9 @@ def predict_signal(
     readers = (dataclasses.replace(whole, parts=[part]) for part in whole.parts)
     outputs = [np.concatenate(list(_record_answers(simulation, reader))) for reader in readers]
     inputs = data.samples if isinstance(data, Audio) else data
-    if getattr(inputs, "ndim", 0) == 3 or reading.get("stacked") == "runs":
-        shape = getattr(inputs, "shape", (1,))
-        runs = shape[0] if len(shape) == 3 else min(shape) if len(shape) == 2 else 1
+    shape = () if is_frame(inputs) else getattr(inputs, "shape", ())
+    if len(shape) == 3 or (len(shape) == 2 and reading.get("stacked") == "runs"):
+        runs = shape[0] if len(shape) == 3 else min(shape)
         return np.concatenate(outputs).reshape(runs, -1, model.out_channels)
     outputs = [y[:, 0] if model.out_channels == 1 else y for y in outputs]
     items = as_list(inputs)
