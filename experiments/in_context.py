@@ -12,10 +12,14 @@ import tyro
 from torch import nn
 
 from spirula.data.task_tables import draw_task_rows, read_task_rows
+from spirula.models.plain_fits import ridge_regression
 from spirula.tasks import FitFewShot, evaluate_fewshot, fit_fewshot
+from spirula.tasks.few_shot.tables import read_pool
 from spirula.training.optimizers import make_optimizer, rise_and_fall
 
-SHOTS, ROWS = 12, 24
+Transformers = tuple[tuple[int, int, float], ...]
+
+SHOTS, ROWS, EPISODES = 12, 24, 4000
 SENSORS = "PT08.S1(CO)", "PT08.S2(NMHC)", "PT08.S3(NOx)", "PT08.S4(NO2)", "PT08.S5(O3)"
 AIR_INPUTS, AIR_TARGET = (*SENSORS, "T", "RH", "AH"), "NO2(GT)"
 
@@ -86,32 +90,72 @@ class Transformer(nn.Module):
         return self.head(hidden[:, SHOTS:])
 
 
-def transformer_mse(draw: Any, seconds: float, width: int, layers: int) -> tuple[float, int]:
-    """Its test error and its steps, after so much CPU time with the fit's optimiser and loss."""
+def draw_tasks(draw: Any, random: np.random.Generator, count: int) -> list[torch.Tensor]:
+    """Inputs and targets, each (count, ROWS, channels). The first SHOTS rows are the examples."""
+    rows = draw_task_rows(draw, random, count)
+    return [torch.from_numpy(v).float().view(count, ROWS, -1) for v in (rows.x, rows.y)]
 
-    def tasks(count: int) -> list[torch.Tensor]:
-        rows = draw_task_rows(draw, random, count)
-        return [torch.from_numpy(v).float().view(count, ROWS, -1) for v in (rows.x, rows.y)]
 
-    def mse(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return (model(x / x_scale, y / y_scale) - y[:, SHOTS:] / y_scale).square().mean()
-
+def fit_transformer(draw: Any, seconds: float, width: int, layers: int, rate: float) -> Any:
+    """Its predictions as a function, after so much CPU time with the fit's optimiser and loss."""
     torch.manual_seed(0)
     random = np.random.default_rng(1)
-    test = tasks(10_000)
-    (x_scale, y_scale), model = map(torch.std, test), Transformer(test[0].shape[2], width, layers)
-    rate, start = FitFewShot.learning_rate, time.process_time()
-    optimizer = make_optimizer(model, "soap", rate, FitFewShot.weight_decay)
-    for step in itertools.count():
-        if (done := (time.process_time() - start) / seconds) >= 1:
-            with torch.no_grad():
-                return float(mse(*test) * y_scale**2), step
+    sample = draw_tasks(draw, random, 1000)
+    (x_scale, y_scale), model = (
+        map(torch.std, sample),
+        Transformer(sample[0].shape[2], width, layers),
+    )
+    optimizer, start = (
+        make_optimizer(model, "soap", rate, FitFewShot.weight_decay),
+        time.process_time(),
+    )
+    while (done := (time.process_time() - start) / seconds) < 1:
         for group in optimizer.param_groups:
             group["lr"] = rate * rise_and_fall(done)
+        x, y = draw_tasks(draw, random, 32)
         optimizer.zero_grad()
-        mse(*tasks(32)).sqrt().backward()
+        errors = model(x / x_scale, y / y_scale) - y[:, SHOTS:] / y_scale
+        errors.square().mean().sqrt().backward()
         optimizer.step()
-    raise AssertionError
+    return lambda x, y: model(x / x_scale, y / y_scale) * y_scale
+
+
+def compare_with_transformers(
+    model: Any, draw: Any, seconds: float, settings: Transformers
+) -> None:
+    """Score everything on the same 10,000 new tasks."""
+    test = draw_tasks(draw, np.random.default_rng(2), 10_000)
+
+    @torch.no_grad()
+    def show(name: str, predict: Any) -> None:
+        batches = zip(*(part.split(200) for part in test), strict=True)
+        errors = torch.cat([(predict(x, y) - y[:, SHOTS:]).square().mean(1) for x, y in batches])
+        print(f"{name}: MSE {errors.mean():.2g}, median task {errors.median():.2g}", flush=True)
+
+    def predict(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        vectors = model.embed(x.flatten(0, 1)).view_as(x)
+        return model.predict(vectors[:, :SHOTS], y[:, :SHOTS], vectors[:, SHOTS:])[..., :1]
+
+    show("The model", predict)
+    model.trust.fill_(1)
+    show("Its SNAIL alone", predict)
+    model.restart()
+    show("Untrained", predict)
+    for setting in settings:
+        show(f"Transformer {setting}", fit_transformer(draw, seconds, *setting))
+
+
+def best_ridge(model: Any, table: Path) -> float:
+    """The RMSE of the ridge whose penalties do best on the scored days, as no user could know."""
+    random, errors = np.random.default_rng(0), []
+    pool = read_pool(model, table, model.shots)
+    x, y, queries, answers = pool.gather(
+        pool.draw(random, EPISODES, model.shots, 8), torch.device("cpu")
+    )
+    for penalties in itertools.product(np.logspace(-1, 2, 10), (1e-6, 0.1, 0.3, 1, 3)):
+        found = ridge_regression(x, model.residuals(x, y), queries, torch.tensor(penalties))
+        errors.append(float((model.restore(queries, found) - answers).square().mean().sqrt()))
+    return min(errors)
 
 
 def main(
@@ -120,17 +164,18 @@ def main(
     out: Path,
     data: Path | None = None,
     split: Literal["validation", "test"] = "test",
-    transformers: tuple[tuple[int, int], ...] = ((32, 3),),
+    transformers: Transformers = ((32, 3, 0.008), (32, 3, 0.016), (32, 2, 0.008), (16, 4, 0.016)),
+    stack: str | None = None,
     steps: int | None = None,
     seed: int = 0,
 ) -> None:
     """Args:
     out: a new folder, for the model and the generated data.
     data: for air, the file AirQualityUCI.csv.
-    transformers: the width and the layers of each one to compare with, on sinusoids and lines.
+    transformers: the width, layers and learning rate of each one to train on sinusoids and lines.
     """
     out.mkdir(parents=True)
-    options: dict[str, Any] = {"shots": 5}
+    options: dict[str, Any] = {"shots": 5, "stack": stack, "steps": steps, "seed": seed}
     if task == "air":
         assert data, "Name the table with --data."
         training, test = write_days(data, out, split)
@@ -140,19 +185,18 @@ def main(
         test = write_classes(out / "unseen.npz", task, 100, 1 if split == "test" else 2)
     else:
         training = test = globals()[task]
-        options = {"shots": SHOTS}
+        options["shots"] = SHOTS
     start = time.process_time()
-    model = fit_fewshot(FitFewShot(training, out=out / "model", steps=steps, seed=seed, **options))
+    model = fit_fewshot(training, out=out / "model", **options)
     seconds = time.process_time() - start
     print(f"{task}: {seconds:.0f} s of CPU, trust {float(model.trust):.2f}")
-    print(evaluate_fewshot(model, test, shots=options["shots"], episodes=4000), flush=True)
-    if task in ("air", "sinusoid", "linear"):
+    print(evaluate_fewshot(model, test, shots=options["shots"], episodes=EPISODES), flush=True)
+    if task in ("sinusoid", "linear"):
+        compare_with_transformers(model, test, seconds, transformers)
+    elif task == "air":
+        print(f"The ridge with penalties tuned on the scored days: {best_ridge(model, test):.4g}")
         model.trust.fill_(1)
-        rmse = evaluate_fewshot(model, test, episodes=4000)["rmse"]
-        print(f"SNAIL without the ridge: RMSE {rmse:.4g}, MSE {rmse**2:.3g}", flush=True)
-    for sizes in transformers if task in ("sinusoid", "linear") else ():
-        mse, count = transformer_mse(test, seconds, *sizes)
-        print(f"Transformer {sizes}: RMSE {mse**0.5:.4g}, MSE {mse:.3g} in {count} steps")
+        print(f"SNAIL alone: {evaluate_fewshot(model, test, episodes=EPISODES)['rmse']:.4g}")
 
 
 if __name__ == "__main__":

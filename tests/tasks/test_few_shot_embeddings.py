@@ -16,6 +16,7 @@ from torch import nn
 
 from spirula import Learner, SpirulaError, load
 from spirula.models.pretrained import open_backbone
+from spirula.tasks import predict
 from spirula.tasks.few_shot import learning, sequences
 
 SMALL = "--ways 3 --shots 1 --quiet"
@@ -25,7 +26,8 @@ SMALL = "--ways 3 --shots 1 --quiet"
 def _small_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(learning, "_CHECKED_ROWS", 300)
-    monkeypatch.setattr(sequences, "_BATCH", 32)
+    monkeypatch.setattr(sequences, "_PAIRS", 16)
+    monkeypatch.setattr(sequences, "_POOL_CLASSES", 24)
     monkeypatch.setattr(sequences.SequenceTask, "validations", 1)
     open_backbone.cache_clear()
 
@@ -53,6 +55,25 @@ def test_a_new_gesture_from_one_example(capsys):
     assert printed_json(capsys, "eval m new.npz --episodes 50")["accuracy"] > 0.9
     assert spirula("run m new.npz --support new.npz --out labels.csv") == 0
     assert list(labels_in("labels.csv").values()) == list(map(str, y))
+
+    # With as many channels as steps, only a flag tells the axes.
+    square = np.stack([gesture(kind, 2) for kind in range(8, 14)])
+    np.savez("square.npz", x=square.transpose(0, 2, 1), y=range(6))
+    assert spirula("run m square.npz --support square.npz --channels-first --out first.csv") == 0
+    chances = np.loadtxt("first.csv", delimiter=",", skiprows=1)[:, 2:]
+    expected = predict("m", square, support=(square, np.arange(6)), probabilities=True)
+    np.testing.assert_allclose(chances, expected, atol=1e-5)
+    assert expected.argmax(1).tolist() == list(range(6))  # more classes than the fit's ways
+
+    assert (
+        spirula(
+            f"fit fewshot known.npz --out n --embedding m --embedding-share 0 {SMALL} --steps 1"
+        )
+        == 0
+    )
+    assert torch.equal(
+        *(load(name).embedding(torch.ones(1, *load(name).example_shape)) for name in "mn")
+    )
 
     learner = Learner("m")
     learner.learn(gesture(20, 30), "wave")

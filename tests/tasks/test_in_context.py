@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,8 +14,9 @@ from scipy.optimize import minimize
 
 from spirula import FewShotModel, Learner, SpirulaError, Stream, load
 from spirula.data.task_tables import read_task_rows
+from spirula.models.mixed_model import MixedModel
 from spirula.models.plain_fits import logistic_regression, ridge_regression
-from spirula.tasks import FitFewShot, evaluate_fewshot, fit_fewshot
+from spirula.tasks import FitFewShot, evaluate_fewshot, fit_fewshot, predict
 from spirula.tasks.few_shot import fit, learning, sizing
 from spirula.tasks.few_shot.episodes import split_rows
 
@@ -132,8 +134,8 @@ def test_a_rule_is_learned_from_a_function():
         learner.learn(x, label)
     assert list(learner.predict(x)) == ["down", "up"]
     assert learner.predict(x)[label] > 0.5
-    with pytest.raises(SpirulaError, match="labels are down and up"):
-        learner.learn(x, "left")
+    learner.learn(x + 9, "left")
+    assert learner.predict(x + 9)["left"] > 0.5
 
 
 @pytest.mark.parametrize("own_labels", [False, True])
@@ -148,11 +150,71 @@ def test_tables_of_labels(own_labels, capsys):
     assert spirula(f"fit fewshot t.csv --out m {flags}") == 0
     assert printed_json(capsys, "eval m t.csv --episodes 50")["accuracy"] > 0.9
     asked = [[task, x, "" if n % 5 == 0 else name] for n, (task, x, name) in enumerate(rows)]
-    write("new.csv", ["id", "x", "kind"], [*asked, ["unseen", 0, ""]])
+    novel = [["novel", x, name] for x, name in zip(range(0, 50, 10), "abcde", strict=True)]
+    write("new.csv", ["id", "x", "kind"], [*asked, *novel, ["novel", 31, ""], ["unseen", 0, ""]])
     assert spirula("run m new.csv --out labels.csv") == 0
-    *answers, unseen = read("labels.csv")
+    *answers, new, unseen = read("labels.csv")
     assert [row["kind"] for row in answers] == [str(row[2]) for row in rows[::5]]
-    assert (unseen["kind"] == "") == own_labels
+    assert (new["kind"], unseen["kind"] == "") == ("d", own_labels)
+    predicted = ["" if label is None else str(label) for label in predict("m", "new.csv")]
+    assert predicted == [row["kind"] for row in (*answers, new, unseen)]
+
+
+def test_a_rule_that_all_tasks_share_is_fitted_on_all_their_rows():
+    x = np.random.default_rng(0).normal(size=(400, 6))
+    table = {"task": np.arange(400) // 10, "x": x, "y": x.sum(1) > 0}
+    model = fit_fewshot(x, table["y"], task=table["task"], steps=1, quiet=True)
+    figures = evaluate_fewshot(model, table, episodes=80)
+    assert min(figures["accuracy"], figures["baselines"]["global"]) > 0.95
+    assert figures["baselines"]["logistic"] < 0.8
+
+
+def test_categories_gaps_constants_and_a_wild_value():
+    random, count = np.random.default_rng(0), 400
+    frame = pd.DataFrame({"day": np.arange(count) // 10, "x": random.normal(size=count), "k": 7.0})
+    frame["site"], frame["code"] = random.choice(["in", "out"], count), list(map(hex, range(count)))
+    frame["rare"] = np.where(random.random(count) < 0.9, np.nan, random.normal(size=count))
+    frame["y"] = frame.x + 5 * (frame.site == "out") + frame.day % 3 + random.normal(0, 0.01, count)
+    frame.loc[3, "y"] = -9999
+    model = fit_fewshot(frame, "y", task="day", steps=1, quiet=True)
+    assert (model.table.inputs, model.table.optional) == (["x", "k", "site", "rare"], [3])
+
+    new = frame[10:20].assign(k=1e6, site=lambda rows: rows.site.str.upper())
+    new.loc[17:, "y"] = np.nan
+    mean, spread = predict(model, new, spreads=True)
+    np.testing.assert_allclose(mean, frame.y[17:20], atol=0.1)
+    learner = Learner(model)
+    for _, row in new[:7].iterrows():
+        learner.learn(row, row.y)
+    query = dict(new.loc[19])
+    assert learner.predict(query) == pytest.approx((mean[2], spread[2]), abs=1e-4)
+    means = [learner.predict(query | {"site": site}).mean for site in ("in", "roof", "out")]
+    assert means == sorted(means)
+    with pytest.raises(SpirulaError, match="400 different texts"):
+        fit_fewshot(frame, "y", task="day", input=["x", "code"])
+
+
+def test_snail_learns_sinusoids_from_random_weights():
+    def draw(random):
+        x = random.uniform(-5, 5, 24)
+        return x, random.uniform(0.1, 5) * np.sin(x + random.uniform(0, np.pi))
+
+    model = fit_fewshot(draw, shots=12, steps=150, learning_rate=0.02, quiet=True)
+    figures = evaluate_fewshot(model, draw, episodes=200)
+    assert figures["rmse"] < min(figures["baselines"].values()) / 4
+
+
+def test_the_mixed_model_finds_how_tasks_differ():
+    random = torch.Generator().manual_seed(0)
+    x, noise = torch.randn(2, 500, 12, 3, generator=random)
+    direction = torch.tensor([1.0, -1, 0])
+    slopes = 0.5 + torch.randn(500, 1, generator=random) * direction
+    model = MixedModel(3, 1)
+    model.fit(x, y := x @ slopes[..., None] + 2 + noise[..., :1] / 2)
+    assert model.mean[:, 0].tolist() == pytest.approx([0.5, 0.5, 0.5, 2], abs=0.1)
+    expected = F.pad(direction.outer(direction), (0, 1, 0, 1)) * 4
+    assert_near(model.covariance[0].float(), expected, 0.15)
+    assert (model(x[:, :4], y[:, :4], x[:, 4:]) - y[:, 4:]).std() < 0.65
 
 
 def test_several_targets():
@@ -231,6 +293,7 @@ def test_a_table_as_a_spreadsheet_saves_it():
         ("fit fewshot known.csv --task sensor --target y --stack tc(4) --out m", "no order"),
         ("fit fewshot known.csv --task sensor --target y --stack mlp(3000000) --out m", "smaller"),
         ("eval model later.csv --ways 2", "apply to classes"),
+        ("eval model later.csv --channels-first", "applies to sequences"),
         ("eval model later.npz", "not a table"),
         ("run model later.csv --out m.csv", "no query"),
         ("run model later.csv --support known.csv --out m.csv", "does not apply"),

@@ -4,8 +4,9 @@ from spirula.models.block import Block, FeedForward, HyenaBlock
 from spirula.models.classifier import Classifier
 from spirula.models.embeddings import ConvEmbedding, PixelEmbedding, ResNetEmbedding
 from spirula.models.few_shot import FewShotModel
+from spirula.models.few_shot_classifier import FewShotClassifier
+from spirula.models.few_shot_regressor import FewShotRegressor
 from spirula.models.folder import load, save
-from spirula.models.in_context import FewShotClassifier, FewShotRegressor
 from spirula.models.language import LanguageModel
 from spirula.models.policy import Policy
 from spirula.models.signal import SignalModel

@@ -10,7 +10,14 @@ from spirula.errors import check_count
 
 
 class ConvEmbedding(nn.Module):
-    """For small images: four times a 3 x 3 convolution, max-pool, batch norm and ReLU."""
+    """An embedding for small images: four times a 3 x 3 convolution, max-pool, batch norm and ReLU.
+
+    Args:
+        channels: The number of colour channels.
+        size: The side of the square images, in pixels.
+        features: The size of the output.
+        width: The number of channels in each convolution.
+    """
 
     def __init__(self, channels: int, size: int = 28, features: int = 64, width: int = 64) -> None:
         super().__init__()
@@ -30,12 +37,26 @@ class ConvEmbedding(nn.Module):
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * side**2, features))
 
     def forward(self, images: Tensor) -> Tensor:
+        """Embed a batch of images.
+
+        Args:
+            images: Values from 0 to 1, of shape (batch, channels, rows, columns).
+
+        Returns:
+            Vectors of shape (batch, features).
+        """
         vectors: Tensor = self.layers(ops.pooled_convolution(_centred(images), self.first))
         return vectors
 
 
 class ResNetEmbedding(nn.Module):
-    """For 84 x 84 photos: residual blocks of 64, 96, 128 and 256, then 2,048 and 384 features."""
+    """An embedding for 84 x 84 photos: residual blocks of 64, 96, 128 and 256 channels.
+
+    Args:
+        channels: The number of colour channels.
+        features: The size of the output, which is a projection of 2,048 pooled channels.
+        dropout: The probability that training drops a value after each block.
+    """
 
     def __init__(self, channels: int, features: int = 384, dropout: float = 0.1) -> None:
         super().__init__()
@@ -55,6 +76,14 @@ class ResNetEmbedding(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
+        """Embed a batch of images.
+
+        Args:
+            images: Values from 0 to 1, of shape (batch, channels, rows, columns).
+
+        Returns:
+            Vectors of shape (batch, features).
+        """
         vectors: Tensor = self.layers(_centred(images))
         return vectors
 
@@ -79,7 +108,16 @@ def _centred(images: Tensor) -> Tensor:
 
 
 class PixelEmbedding(nn.Module):
-    """An agent's eyes: two strided convolutions and a linear layer, with no batch statistics."""
+    """An embedding for an agent's images: two strided convolutions and a linear layer.
+
+    It has no batch norm, so it acts in training as it does in a rollout.
+
+    Args:
+        channels: The number of colour channels, or of stacked frames.
+        rows: The height of the images, in pixels.
+        columns: The width of the images, in pixels.
+        features: The size of the output.
+    """
 
     def __init__(self, channels: int, rows: int, columns: int, features: int = 64) -> None:
         super().__init__()
@@ -91,5 +129,13 @@ class PixelEmbedding(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
+        """Embed a batch of images.
+
+        Args:
+            images: Values from 0 to 1, of shape (batch, channels, rows, columns).
+
+        Returns:
+            Vectors of shape (batch, features).
+        """
         vectors: Tensor = self.network(images)
         return vectors

@@ -24,38 +24,69 @@ class EpisodeModel(nn.Module, ABC):
 
     @abstractmethod
     def embed(self, examples: Tensor) -> Tensor:
-        """(count, features): the vectors that `predict` takes."""
+        """Turn examples into the vectors that `predict` takes.
+
+        Args:
+            examples: A batch of shape (count, *example_shape). Images are bytes, or floats from 0
+                to 1.
+
+        Returns:
+            Vectors of shape (count, features).
+        """
 
     @abstractmethod
     def predict(self, examples: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
-        """(episodes, queries, outputs), from vectors (episodes, count, features) and their targets.
+        """Answer the queries of many episodes at once. No query affects another.
 
-        No query affects another.
+        Args:
+            examples: Vectors from `embed`, of shape (episodes, count, features).
+            targets: Their labels as indices from 0, of shape (episodes, count).
+            queries: Vectors from `embed`, of shape (episodes, queries, features).
+
+        Returns:
+            Logits of shape (episodes, queries, ways).
         """
 
     @abstractmethod
     def restart(self) -> None:
         """Put SNAIL's weights back to where its training starts."""
 
-    def check_shape(self, examples: Tensor) -> None:
+    def _check_shape(self, examples: Tensor) -> None:
         if tuple(examples.shape[1:]) != self.example_shape:
             raise SpirulaError(
                 f"This model takes examples of shape {self.example_shape}, "
                 f"not {tuple(examples.shape[1:])}."
             )
 
-    def as_floats(self, examples: Tensor) -> Tensor:
+    def _as_floats(self, examples: Tensor) -> Tensor:
         """On SNAIL's device and in its type. Bytes, as images have, are scaled to end at 1."""
         floats = examples.to(next(self.get_submodule("snail").parameters()))
         return floats / 255 if examples.dtype == torch.uint8 else floats
 
 
 class FewShotModel(EpisodeModel):
-    """SNAIL's input is an example's vector and then its label, one-hot, or zeros for a query.
+    """An embedding, and a causal SNAIL that reads labelled examples and then classifies queries.
 
-    `example_shape` is (channels, size, size) for images and (features,) for ready-made vectors.
-    If the embedding has `posed_features` outputs and tells poses apart, each image is embedded in
-    all eight, and its vector is their projection on a fitted basis. That averages out errors.
+    `fit_fewshot` makes one for images, and a `Learner` is the easy way to use it. SNAIL's input is
+    an example's vector and then its label, one-hot, or zeros for a query. The model streams.
+
+    Args:
+        embedding: A module from examples (batch, *example_shape) to vectors (batch, features).
+        snail: A SNAIL with `features + ways` input channels and `ways` output channels.
+        example_shape: (channels, size, size) for images, and (features,) for ready-made vectors.
+        posed_features: The size of the embedding's output, if it tells an image's eight rotations
+            and reflections apart, and otherwise 0. Each image is then embedded in all eight, and
+            its vector is their projection on a fitted basis, which averages out errors.
+
+    Example:
+        >>> import torch
+        >>> from spirula import SNAIL, FewShotModel
+        >>> snail = SNAIL(8 + 3, 3, seq_len=4, stack="attention(16, 8)")
+        >>> model = FewShotModel(torch.nn.Linear(20, 8), snail, example_shape=(20,))
+        >>> examples, queries = model.embed(torch.randn(3, 20)), model.embed(torch.randn(7, 20))
+        >>> state = model.remember(examples[None], torch.tensor([[0, 1, 2]]))
+        >>> model.answer(queries[None], state).shape
+        torch.Size([1, 7, 3])
     """
 
     basis: Tensor
@@ -79,12 +110,14 @@ class FewShotModel(EpisodeModel):
             )
 
     def embed(self, examples: Tensor) -> Tensor:
-        """(count, features) with an RMS of 1. Images are bytes, or floats from 0 to 1."""
-        self.check_shape(examples)
-        return self.reduce(self.describe(self.as_floats(examples)))
+        self._check_shape(examples)
+        return self.reduce(self.describe(self._as_floats(examples)))
 
     def describe(self, examples: Tensor) -> Tensor:
-        """The embedding's unit vectors for float examples, in each pose side by side."""
+        """The embedding's unit vectors for float examples, in each pose side by side.
+
+        :meta private:
+        """
         poses = [examples]
         if self.posed_features:
             poses = [
@@ -93,6 +126,10 @@ class FewShotModel(EpisodeModel):
         return torch.cat([F.normalize(self.embedding(x).to(examples), dim=1) for x in poses], dim=1)
 
     def reduce(self, described: Tensor) -> Tensor:
+        """Vectors with an RMS of 1, from the outputs of `describe`.
+
+        :meta private:
+        """
         vectors = described - self.centre
         vectors = vectors @ self.basis if self.posed_features else vectors
         return F.normalize(vectors, dim=-1) * math.sqrt(self.features)
@@ -102,6 +139,8 @@ class FewShotModel(EpisodeModel):
 
         Without centring, vectors that share a large mean all look alike. The basis keeps their main
         directions, and damps those in which the examples of one class differ.
+
+        :meta private:
         """
         self.centre.copy_(described.mean((0, 1)))
         if self.posed_features:
@@ -112,7 +151,15 @@ class FewShotModel(EpisodeModel):
             self.basis.copy_(main @ axes * (powers / (powers.mean() + 1e-12) + 0.1) ** -0.25)
 
     def tokens(self, vectors: Tensor, labels: Tensor | None = None) -> Tensor:
-        """SNAIL's input for vectors (..., features). Without labels (...), they are queries."""
+        """Make SNAIL's input, as a `Stream` of this model takes it.
+
+        Args:
+            vectors: Vectors from `embed`, of shape (..., features).
+            labels: Their labels as indices from 0, of shape (...). Without them, they are queries.
+
+        Returns:
+            Tokens of shape (..., features + ways).
+        """
         if labels is None:
             return F.pad(vectors, (0, self.ways))
         return torch.cat([vectors, F.one_hot(labels, self.ways).to(vectors)], dim=-1)
@@ -124,12 +171,30 @@ class FewShotModel(EpisodeModel):
         state: State | None = None,
         lengths: Tensor | None = None,
     ) -> State:
-        """The state after reading examples (episodes, count, features) with their labels."""
+        """Read labelled examples into SNAIL's state.
+
+        Args:
+            vectors: Vectors from `embed`, of shape (episodes, count, features).
+            labels: Their labels as indices from 0, of shape (episodes, count).
+            state: The state after earlier examples, if there were any.
+            lengths: How many of each episode's examples are real, of shape (episodes,).
+
+        Returns:
+            The state that `answer` takes.
+        """
         state = self.snail.init_state(len(vectors)) if state is None else state
         return self.snail.chunk(self.tokens(vectors, labels), state, lengths)[1]
 
     def answer(self, vectors: Tensor, state: State) -> Tensor:
-        """Logits (episodes, queries, ways). A query sees only the examples and itself."""
+        """Classify queries. Each sees only the examples and itself.
+
+        Args:
+            vectors: The queries' vectors from `embed`, of shape (episodes, queries, features).
+            state: What `remember` returned.
+
+        Returns:
+            Logits of shape (episodes, queries, ways).
+        """
         return self.snail.branch(self.tokens(vectors), state)
 
     def predict(self, examples: Tensor, targets: Tensor, queries: Tensor) -> Tensor:

@@ -5,27 +5,52 @@ and `queries` (episodes, queries, features), and returns (episodes, queries, out
 one-hot, and the score of a label without examples means nothing.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+BARRED = -1e4  # the logit of a label that cannot be the answer
 _ITERATIONS = 40
 _MOST_AXES = 128  # so that a model of wide vectors stays small
 _UNIT_GAIN = 10**0.5  # logistic regression on unit vectors has C = 10
-_SCORES = 8  # that a blend weighs
+_SCORES, _LOGISTIC = 14, 6  # how many scores a blend weighs, and the place of the plainest
+_KERNEL_SHARPNESS, _KERNEL_PENALTY, _NEIGHBOUR_SHARPNESS = 1.5, 0.15, 10
 
 
 def ridge_regression(
     examples: Tensor, targets: Tensor, queries: Tensor, penalties: Tensor
 ) -> Tensor:
     """The predictions of a line, with `penalties` on its squared slopes and its squared offset."""
-    x, asked, (slopes, offset) = examples.double(), queries.double(), penalties.double()
-    gram = x @ x.mT / slopes + 1 / offset + torch.eye(x.shape[1], device=x.device)
-    weights = torch.linalg.solve_ex(gram, targets.double())[0]
-    line: Tensor = asked @ (x.mT @ weights) / slopes + weights.sum(1, keepdim=True) / offset
+    x = examples.double()
+    return ridge_from_products(x @ x.mT, targets, queries.double() @ x.mT, penalties)
+
+
+def ridge_from_products(gram: Tensor, targets: Tensor, cross: Tensor, penalties: Tensor) -> Tensor:
+    """`ridge_regression`, from the examples' dot products with each other and with the queries."""
+    slopes, offset = penalties.to(gram)
+    eye = torch.eye(gram.shape[1], device=gram.device)
+    weights = torch.linalg.solve_ex(gram / slopes + 1 / offset + eye, targets.to(gram))[0]
+    line: Tensor = cross @ weights / slopes + weights.sum(1, keepdim=True) / offset
     return line.to(targets)
+
+
+def kernel_scores(examples: Tensor, one_hot: Tensor, queries: Tensor) -> list[Tensor]:
+    """A kernel ridge regression, and a soft nearest neighbour. Both suit labels of several kinds.
+
+    The Gaussian kernel's width follows the mean distance between the examples.
+    """
+    count, x = examples.shape[1], torch.cat([examples, queries], dim=1)
+    x = x - examples.mean(1, keepdim=True)
+    squares = x.square().sum(2, keepdim=True)
+    distances = (squares + squares[:, :count].mT - 2 * x @ x[:, :count].mT).clamp(min=0)
+    distances = distances / (2 * squares[:, :count].mean(1, keepdim=True) + 1e-6)
+    gram, cross = (-_KERNEL_SHARPNESS * distances).exp().split([count, queries.shape[1]], dim=1)
+    ridge = ridge_from_products(gram, one_hot, cross, torch.tensor([_KERNEL_PENALTY, 0.05]))
+    votes = (-_NEIGHBOUR_SHARPNESS * distances[:, count:]).softmax(2) @ one_hot
+    return [ridge, (votes + 1e-4).log()]
 
 
 def prototypes(examples: Tensor, one_hot: Tensor, queries: Tensor, cosine: bool = False) -> Tensor:
@@ -103,6 +128,7 @@ class PlainBlend(nn.Module):
         forms, labels = torch.cat([x, units]), one_hot.repeat(3, 1, 1)
         plain, twice = torch.cat([x, self._whiten(x, 0.03)]), labels[: len(units)]
         scores = [
+            *kernel_scores(forms[:, :count], labels, forms[:, count:]),
             logistic_regression(forms[:, :count], labels, forms[:, count:]),
             prototypes(units[:, :count], twice, units[:, count:], cosine=True),
             prototypes(plain[:, :count], twice, plain[:, count:]),
@@ -127,25 +153,55 @@ class PlainBlend(nn.Module):
         self.axes.copy_(axes[:, -count:])
         self.variances.copy_(torch.cat([variances[-count:], rest[None]]).clamp(min=0))
 
-    def fit_weights(self, terms: Tensor, barred: Tensor, answers: Tensor) -> None:
-        """Find the likeliest weights, none negative, for `terms` (count, ways, terms).
 
-        `barred` (count, ways) is true for the labels that cannot be the answer.
-        """
-        from scipy.optimize import minimize
+def blend_weights(terms: Tensor, barred: Tensor, answers: Tensor, evidence: float) -> Tensor:
+    """Those of logistic regression alone at an `evidence` of 0, and the likeliest ones at 1."""
+    weights, plain = likeliest_weights(terms, barred, answers), slice(_LOGISTIC, None, _SCORES)
+    alone = torch.zeros_like(weights)
+    alone[plain] = likeliest_weights(terms[..., plain], barred, answers)
+    return alone.lerp(weights, evidence)
 
-        terms = (terms - terms.mean(1, keepdim=True)).double()
-        scales = terms.square().mean((0, 1)).sqrt()
-        scales = torch.where(scales > 1e-6, scales, torch.inf)  # a term that never varies gets none
-        terms = terms / scales
 
-        def loss(values: Any) -> tuple[float, Any]:
-            with torch.enable_grad():
-                weights = torch.tensor(values, requires_grad=True)
-                logits = (terms @ weights).masked_fill(barred, -1e4)
-                value = F.cross_entropy(logits, answers) + 1e-4 * weights.square().sum()
-                return value.item(), torch.autograd.grad(value, weights)[0].numpy()
+def likeliest_weights(terms: Tensor, barred: Tensor, answers: Tensor) -> Tensor:
+    """The weights, none negative, with which `terms` (count, ways, terms) sum to the best logits.
 
-        start = [0.1] * len(scales)
-        found = minimize(loss, start, jac=True, bounds=[(1e-3, None)] * len(scales))
-        self.weights.copy_(torch.from_numpy(found.x) / scales)
+    `barred` (count, ways) is true for the labels that cannot be the answer.
+    """
+    terms = (terms - terms.mean(1, keepdim=True)).double()
+    scales = terms.square().mean((0, 1)).sqrt()
+    scales = torch.where(scales > 1e-6, scales, torch.inf)  # a term that never varies gets none
+    terms = terms / scales
+
+    def loss(weights: Tensor) -> Tensor:
+        logits = (terms @ weights).masked_fill(barred, BARRED)
+        return F.cross_entropy(logits, answers) + 1e-4 * weights.square().sum()
+
+    return _minimise(loss, torch.full_like(scales, 0.1), least=1e-3) / scales
+
+
+def global_logistic(vectors: Tensor, labels: Tensor, ways: int) -> Tensor:
+    """(features + 1, ways): a logistic regression on all rows, with C = 1. Intercepts are last."""
+    x = F.pad(vectors.double(), (0, 1), value=1)
+
+    def loss(line: Tensor) -> Tensor:
+        return F.cross_entropy(x @ line, labels) + line.square().sum() / (2 * len(x))
+
+    return _minimise(loss, x.new_zeros(x.shape[1], ways))
+
+
+def _minimise(
+    loss: Callable[[Tensor], Tensor], start: Tensor, least: float | None = None
+) -> Tensor:
+    from scipy.optimize import minimize
+
+    def with_gradient(values: Any) -> tuple[float, Any]:
+        with torch.enable_grad():
+            weights = torch.tensor(values, requires_grad=True)
+            value = loss(weights.view_as(start))
+            return value.item(), torch.autograd.grad(value, weights)[0].numpy()
+
+    flat, bounds = start.flatten().numpy(), [(least, None)] * start.numel()
+    found = minimize(
+        with_gradient, flat, jac=True, bounds=bounds, options={"maxiter": 100, "ftol": 1e-6}
+    )
+    return torch.from_numpy(found.x).view_as(start)

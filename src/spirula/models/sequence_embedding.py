@@ -15,23 +15,26 @@ _SILENCE, _FLOOR = 10**-3.5, 1e-6  # as shares of a sound's highest power
 
 
 class SequenceEmbedding(nn.Module):
-    """From what `prepare` makes of sequences, (batch, *shape), to (batch, 8 * width).
+    """An RTF stack that turns each sound or time series into one vector.
+
+    Its input is what `prepare` makes of sequences, (batch, *shape), and its output has the shape
+    (batch, 8 * width): the stack's outputs, averaged over eight overlapping parts of the time.
 
     Args:
-        channels: of a time series. A sound's are mixed into one.
-        steps: every example is stretched or squeezed to this length.
-        sample_rate: in hertz, for sounds. Their steps are log-mel spectra.
-        width, blocks: the sizes of the stack.
-        features: the outputs in training mode, which pass through a linear head.
+        channels: The number of channels of a time series. A sound's are mixed into one.
+        steps: Every example is stretched or squeezed to this length.
+        sample_rate: For sounds, their rate in hertz. Their steps are log-mel spectra.
+        width: The number of channels in each block.
+        blocks: The number of residual blocks.
     """
 
     def __init__(
         self, channels: int, steps: int, sample_rate: int | None = None, *, width: int = 48,
-        blocks: int = 3, features: int = 64,
+        blocks: int = 3,
     ) -> None:  # fmt: skip
         super().__init__()
         self.channels, self.steps = check_count("channels", channels), check_count("steps", steps)
-        self.sample_rate, self.width, self.features = sample_rate, width, features
+        self.sample_rate, self.width, self.features = sample_rate, width, _SEGMENTS * width
         self.blocks = check_count("blocks", blocks, most=MOST_BLOCKS)
         self.frame = -(-steps // _MOST_FRAMES)  # neighbouring steps that enter side by side
         frames, inputs = -(-steps // self.frame), _BANDS if sample_rate else channels
@@ -41,20 +44,16 @@ class SequenceEmbedding(nn.Module):
             nn.Linear(self.frame * inputs, width, bias=False),
             *(Block(rtf, norm="batch") for rtf in filters),
         )
-        self.head = nn.Linear(_SEGMENTS * width, features)
 
     def forward(self, examples: Tensor) -> Tensor:
-        x = self.scaling(examples).to(self.head.weight.dtype)
+        x = self.scaling(examples).to(next(self.stack.parameters()).dtype)
         x = x.reshape(len(x), -1, self.frame * self.shape[1])
         y = Block.run_fused(list(self.stack), x, None)
         y = self.stack(x) if y is None else y
         # Overlapping triangles keep the order of events, and forgive their exact times.
         places = torch.linspace(0, _SEGMENTS - 1, y.shape[1]) - torch.arange(_SEGMENTS)[:, None]
         weights = F.normalize((1.5 - places.abs()).clamp(min=0), p=1, dim=1).to(y)
-        pooled = (weights @ y).flatten(1)
-        # The head fits the training classes, so new ones are told apart better without it.
-        vectors: Tensor = self.head(pooled) if self.training else pooled
-        return vectors
+        return (weights @ y).flatten(1)
 
     def prepare(self, values: Tensor, where: str, sample_rate: int | None = None) -> Tensor:
         """One sequence (time, channels) in the model's `shape`. `where` names it in an error.

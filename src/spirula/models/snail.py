@@ -1,11 +1,9 @@
 """SNAIL: temporal blocks and attention, each appending to what came before."""
 
-import itertools
 import re
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spirula import ops
@@ -15,7 +13,6 @@ from spirula.layers import (
     AttentionBlock,
     Composite,
     Layer,
-    Norm,
     Sequential,
     TCBlock,
     Through,
@@ -155,78 +152,20 @@ class SNAIL(Composite):
         return through(self.network, x)
 
 
-class SetSNAIL(SNAIL):
-    """A SNAIL whose attention reads all of an episode's examples, and not only the earlier ones.
-
-    Rows of a table have no order, so none should come first. Called as a layer, it takes every
-    step as an example. It does not stream, and its stack has no tc() or sum() blocks.
-    """
-
-    def __init__(self, in_channels: int, out_channels: int, stack: str) -> None:
-        for kind in sorted({"tc", "sum"} & {kind for kind, _ in parse_stack(stack)}):
-            raise SpirulaError(
-                f"A task's rows have no order, so its stack can have no {kind}() block."
-            )
-        super().__init__(in_channels, out_channels, 1, stack)
-
-    def reset_parameters(self) -> None:
-        """Draw new weights. The Linear after an attention block starts by keeping its input."""
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
-                module.reset_parameters()
-            elif isinstance(module, Norm):
-                nn.init.ones_(module.weight)
-                nn.init.zeros_(module.bias)
-        for block, after in itertools.pairwise(self.network):
-            if isinstance(block, AttentionBlock) and isinstance(after, nn.Linear):
-                kept = block.in_channels if after.out_features >= block.in_channels else 0
-                nn.init.eye_(after.weight[:, :kept])
-
-    def check_streamable(self) -> None:
-        raise SpirulaError(
-            "This model reads its examples all at once, so it does not stream. Use a Learner or, "
-            "for vectors, fit it with --window."
-        )
-
-    def _forward(self, x: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
-        if lengths is not None or reset is not None:
-            self.check_streamable()
-        return self.read(x, x.shape[1], first=0)
-
-    def read(self, x: Tensor, examples: int, first: int | None = None) -> Tensor:
-        """The outputs for the steps of x (batch, steps, channels) from `first` on.
-
-        The steps start with so many `examples`, which are all that any step sees beside itself.
-        By default `first` is the first query.
-        """
-        first = examples if first is None else first
-        last = next((m for m in reversed(self.network) if isinstance(m, AttentionBlock)), None)
-        for module in self.network:
-            if not isinstance(module, AttentionBlock):
-                x = module(x)
-                continue
-            sizes = [module.k_size, module.k_size, module.v_size]
-            parts = call_linear(module.project, x).split(sizes, dim=2)
-            q, k, v = (part.unflatten(2, (module.heads, -1)).transpose(1, 2) for part in parts)
-            if module is last:  # nothing will read the examples again
-                x, q, first = x[:, first:], q[:, :, first:], 0
-            read = F.scaled_dot_product_attention(q, k[:, :, :examples], v[:, :, :examples])
-            x = torch.cat([x, read.transpose(1, 2).flatten(2)], dim=2)
-        return x[:, first:]
-
-
-def parse_stack(stack: str) -> list[tuple[str, list[int]]]:
-    """Each block's kind and sizes."""
+def parse_stack(stack: str, ridge: bool = False) -> list[tuple[str, list[int]]]:
+    """Each block's kind and sizes. Only a stack over a set of examples may have `ridge` blocks."""
+    counts = {**_SIZES, "ridge": (2,)} if ridge else _SIZES
     blocks = []
     for text in re.findall(r"[^\s,][^)]*\)?", stack):
         match = re.fullmatch(
             r"([a-z]+)\s*\((\s*[0-9]{1,9}\s*(?:,\s*[0-9]{1,9}\s*)*)\)", text.lower()
         )
         sizes = [int(size) for size in match[2].split(",")] if match else []
-        if not match or len(sizes) not in _SIZES.get(match[1], ()) or 0 in sizes:
+        if not match or len(sizes) not in counts.get(match[1], ()) or 0 in sizes:
             raise SpirulaError(
                 f"stack has {text!r}, which is not attention(keys, values[, heads]), "
-                "tc(filters[, order]), sum(size), linear(width) or mlp(width) with sizes above 0."
+                f"{'ridge(keys, values)' if ridge else 'tc(filters[, order]), sum(size)'}, "
+                "linear(width) or mlp(width) with sizes above 0."
             )
         blocks.append((match[1], sizes))
     check_count("The number of blocks in stack", len(blocks), 0, most=MOST_BLOCKS // 8)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # only editors and type checkers read these, and a job works 
     from spirula.tasks.few_shot.fit import fit_fewshot as fit_fewshot
     from spirula.tasks.few_shot.options import FitFewShot as FitFewShot
     from spirula.tasks.few_shot.use import evaluate_fewshot as evaluate_fewshot
+    from spirula.tasks.few_shot.use import predict_fewshot as predict_fewshot
     from spirula.tasks.few_shot.use import run_fewshot as run_fewshot
     from spirula.tasks.inspection import inspect_model as inspect_model
     from spirula.tasks.policy.fit import fit_policy as fit_policy

@@ -29,14 +29,16 @@ def build_snail(device: str, steps: int, *arguments: Any, **named: Any) -> SNAIL
     return SNAIL(*arguments, **named)
 
 
-def check_snail(device: str, steps: int, *arguments: Any, **named: Any) -> None:
+def check_snail(
+    device: str, steps: int, *arguments: Any, kind: type[torch.nn.Module] = SNAIL, **named: Any
+) -> None:
     """Refuse a SNAIL that cannot train on batches of so many steps on the device.
 
     Its sizes come from the user's text, so it is first built without any memory.
     """
     try:
         with torch.device("meta"), Unfilled():
-            outline = SNAIL(*arguments, **named)
+            outline = kind(*arguments, **named)
     except RuntimeError as error:
         if "overflow" not in str(error):
             raise

@@ -8,16 +8,16 @@ from torch import nn
 from spirula.data.classes import holds_sequences, holds_vectors
 from spirula.data.in_memory import InMemory, as_source
 from spirula.data.tables import SUFFIXES as TABLES
+from spirula.data.tables.in_memory import FrameTable
 from spirula.errors import SpirulaError
 from spirula.models import FewShotModel
 from spirula.models.few_shot import EpisodeModel
 from spirula.models.folder import open_as
 from spirula.models.pretrained import is_backbone
-from spirula.models.sequence_embedding import SequenceEmbedding
 from spirula.tasks.few_shot.learner import open_model
 from spirula.tasks.few_shot.matcher import MatcherTask
 from spirula.tasks.few_shot.options import BUILT_IN, FitFewShot
-from spirula.tasks.few_shot.reading import reader_of_images, split_classes
+from spirula.tasks.few_shot.reading import reader_of_images, sequence_embedding_of, split_classes
 from spirula.tasks.few_shot.sequences import SequenceTask
 from spirula.tasks.few_shot.sizing import learning_classes, learning_tasks
 from spirula.training.checkpoint import checkpoint_holds
@@ -39,28 +39,66 @@ _UNUSED: dict[Kind, tuple[str, tuple[str, ...]]] = {
         "the embedding is pretrained",
         (*_OF_MATCHERS, "preset", "turns", "distortion", "stack", "precision"),
     ),
-    "sequences": ("the data is sequences", ("preset", "image_size", "turns")),
+    "sequences": (
+        "the data is sequences",
+        (
+            "preset",
+            "image_size",
+            "turns",
+            "temporal",
+            "window",
+            "snail_learning_rate",
+            "stack",
+            "precision",
+        ),
+    ),
 }
 
 
 def fit_fewshot(
     data: Any, labels: Any = None, *, embedding: nn.Module | str | None = None, **settings: Any
 ) -> EpisodeModel:
-    """Train a model, and return the best weights, which are also saved in `options.out`.
+    """Train a model on many tasks or classes, so that it adapts to a new one from a few examples.
 
     Args:
-        options: their `data` may be a function that draws a task. It takes a NumPy generator, and
-            returns inputs (rows, features) and targets: floats (rows,) or (rows, outputs), or
-            labels (rows,). A task needs more rows than `shots`.
-        embedding: any module from examples to (batch, features), in the place of a built-in one.
+        data: Tasks or classes, in one of these forms. It may also be a `FitFewShot`.
+
+            - A table of tasks: a file, a data frame or a dict of columns. The setting `task` names
+              the column that tells the tasks apart.
+            - Inputs of shape (rows, features), where `task` is an array of each row's task.
+            - A function that draws a task. It takes a NumPy generator, and returns inputs
+              (rows, features) and targets: floats (rows,) or (rows, outputs), or labels (rows,).
+            - Examples of classes: vectors (examples, features), sequences (examples, time,
+              channels) or a list of them, `Audio`, images (examples, height, width, channels), or
+              a file or folder of any of these.
+        labels: For arrays, each example's label or each row's targets. For a table, the names of
+            the target columns, which the setting `target` may give instead.
+        embedding: For classes, any module from examples to (batch, features), or a name as in
+            `FitFewShot`.
+        settings: Any other fields of `FitFewShot`, such as `shots`, `quiet` or `out`. Nothing is
+            written unless `out` names a folder.
 
     Returns:
-        A `FewShotRegressor` or a `FewShotClassifier` or, where SNAIL starts as a matcher, a
-        `FewShotModel`.
+        The model that did best on the held-out tasks or classes. It is a `FewShotRegressor` for
+        numbers, a `FewShotModel` if it trained an image embedding or must stream, and otherwise a
+        `FewShotClassifier`.
+
+    Example:
+        >>> import numpy as np
+        >>> from spirula import Learner
+        >>> from spirula.tasks import fit_fewshot
+        >>> random, sensor = np.random.default_rng(0), np.arange(400) // 10
+        >>> x = random.normal(size=(400, 1))
+        >>> y = x[:, 0] * random.normal(size=40)[sensor]  # each sensor has its own gain
+        >>> learner = Learner(fit_fewshot(x, y, task=sensor, shots=2, steps=1, quiet=True))
+        >>> learner.learn([1], 3)
+        >>> learner.learn([-1], -3)
+        >>> round(learner.predict([2]).mean)
+        6
     """
     if not isinstance(embedding, nn.Module | None):
         embedding, settings = None, {**settings, "embedding": embedding}
-    options = FitFewShot.of(data if labels is None else (data, labels), **settings)
+    options = _as_options(data, labels, settings)
     kind = _kind_of(options, embedding is not None)
     _refuse_unused(options, kind, embedding is not None)
     filled = options if kind in ("pretrained", "sequences") else options.with_preset()
@@ -71,11 +109,26 @@ def fit_fewshot(
                 task = learning_tasks(filled)
             elif kind == "pretrained":
                 task = learning_classes(filled, options.embedding)
+            elif kind == "sequences":
+                task = _sequence_task(filled)
             elif kind == "vectors" and embedding is None and not _wants_matcher(options):
                 task = learning_classes(filled)
             else:
-                task = _matcher_task(filled, kind, embedding)
+                task = _matcher_task(filled, embedding)
         return open_model(train(task, filled))  # type: ignore[no-any-return]
+
+
+def _as_options(data: Any, labels: Any, settings: dict[str, Any]) -> FitFewShot:
+    """Arrays of tasks become a table with the columns task, x and y."""
+    if not isinstance(task := settings.get("task"), str | None):
+        if labels is None:
+            raise SpirulaError("With an array of tasks, pass the targets too: (x, y, task=tasks).")
+        data, labels = {"task": task, "x": data, "y": labels}, None
+        names = [*FrameTable(InMemory("the targets", {"y": data["y"]})).columns.names]
+        settings = {**settings, "task": "task", "target": names}
+    elif labels is not None and task is not None:
+        labels, settings = None, {**settings, "target": labels}
+    return FitFewShot.of(data if labels is None else (data, labels), **settings)
 
 
 def _kind_of(options: FitFewShot, has_module: bool) -> Kind:
@@ -98,15 +151,20 @@ def _wants_matcher(options: FitFewShot) -> bool:
     return bool(is_begun or _given(options, (*_OF_MATCHERS, "stack", "embedding")))
 
 
-def _matcher_task(options: FitFewShot, kind: Kind, embedding: nn.Module | None) -> MatcherTask:
+def _sequence_task(options: FitFewShot) -> SequenceTask:
+    embedding = None
+    if options.embedding not in (None, *BUILT_IN):
+        embedding = sequence_embedding_of(open_model(Path(str(options.embedding))))
+        if embedding is None:
+            raise SpirulaError(f"{options.embedding} was not fitted on sounds or time series.")
+    return SequenceTask(options, embedding)
+
+
+def _matcher_task(options: FitFewShot, embedding: nn.Module | None) -> MatcherTask:
     size, channels = options.image_size or 0, None
     if embedding is None and options.embedding not in (None, *BUILT_IN):
         donor = open_as(FewShotModel, Path(str(options.embedding)))
         embedding, size, channels = donor.embedding, donor.example_shape[-1], donor.example_shape[0]
-    if kind == "sequences" and isinstance(embedding, SequenceEmbedding | None):
-        return SequenceTask(options, embedding)
-    if kind == "sequences" or isinstance(embedding, SequenceEmbedding):
-        raise SpirulaError(f"{options.embedding} was fitted on another kind of example.")
     classes = split_classes(options, reader_of_images(options, size, channels))
     return MatcherTask(options, embedding, *classes)
 

@@ -10,19 +10,29 @@ from spirula.tasks.jobs import Command, Eval, Figures, Inspect, Job, Run
 @dataclass(kw_only=True)
 class _Split:
     split: Path | None = None
-    """A list of the classes to use, one a line."""
+    """A file that lists the classes to use, one on each line."""
 
 
 @dataclass(kw_only=True)
-class EvalFewShot(_Split, Eval):
+class _Axes:
+    channels_first: bool = False
+    """Read an .npz file's sequences as (examples, channels, time). By default, the model's number
+    of channels decides."""
+    channels_last: bool = False
+    """Read an .npz file's sequences as (examples, time, channels)."""
+
+
+@dataclass(kw_only=True)
+class EvalFewShot(_Axes, _Split, Eval):
     shots: int | None = None
-    """Examples of each class, by default 1; or rows of a task, by default as in the fit."""
+    """The number of examples of each class, by default 1; or the number of a task's rows that are
+    examples, by default as in the fit."""
     ways: int | None = None
-    """Classes in an episode. By default, the most that the model takes."""
+    """The number of classes in an episode. By default, it is as in the fit."""
     episodes: int | None = None
-    """Episodes to score. By default 10,000."""
+    """The number of episodes to score. The default is 10,000."""
     seed: int | None = None
-    """The same seed gives the same episodes."""
+    """The random seed. The same seed gives the same episodes."""
 
     def summarise(self, figures: Figures) -> str:
         if "rmse" in figures:
@@ -35,9 +45,9 @@ class EvalFewShot(_Split, Eval):
 
 
 @dataclass(kw_only=True)
-class RunFewShot(Run):
+class RunFewShot(_Axes, Run):
     support: Path | None = None
-    """The labelled examples of the new classes. A table of tasks holds its own."""
+    """The labelled examples of the new classes. A table of tasks holds its own examples."""
 
 
 @dataclass(kw_only=True)
@@ -51,6 +61,7 @@ JOB = Job(
     fit=Command(FitFewShot, "fit.fit_fewshot"),
     eval=Command(EvalFewShot, "use.evaluate_fewshot"),
     run=Command(RunFewShot, "use.run_fewshot"),
+    predict="use.predict_fewshot",
     inspect=Command(InspectFewShot, "show.show_episode"),
     layer="snail",
 )

@@ -1,7 +1,7 @@
 """A few-shot model that is taught a new task by example, without gradients."""
 
 import os
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +11,20 @@ from torch import Tensor, nn
 
 from spirula.errors import SpirulaError
 from spirula.models import FewShotClassifier, FewShotModel, FewShotRegressor, load
+from spirula.models.few_shot_classifier import MOST_LABELS
 from spirula.models.folder import Location
 from spirula.models.in_context import check_examples
 from spirula.models.sequence_embedding import SequenceEmbedding
+from spirula.models.table_encoder import TableEncoder
 
 
 class Estimate(NamedTuple):
-    """A predicted number. The truth is within 1.645 spreads of the mean nine times in ten."""
+    """A predicted number. The truth is within 1.645 spreads of the mean nine times in ten.
+
+    Args:
+        mean: The prediction, in the data's units.
+        spread: The standard deviation of its error.
+    """
 
     mean: Any
     spread: Any
@@ -31,15 +38,36 @@ def open_model(model: nn.Module | Location) -> Any:
     return found.eval()
 
 
-class Learner:
-    """Learns one task from examples, and then predicts its labels or its numbers.
+def most_labels(model: FewShotModel | FewShotClassifier) -> int:
+    """Beyond its SNAIL's ways, a `FewShotClassifier` has its plain classifiers."""
+    return model.ways if isinstance(model, FewShotModel) else max(model.ways, MOST_LABELS)
 
-    An example is an array of the model's `example_shape`; for a model of images, also a path or a
-    Pillow image; and for a model of a table, also a mapping from its columns' names. A sound or
-    a time series is a file's path, or an array (time,) or (time, channels) of any length.
+
+class Learner:
+    """Adapts a few-shot model to one new task from its examples, and then predicts for that task.
+
+    An example is an array of the model's `example_shape`. For a model of images, it may also be a
+    path or a Pillow image, and for a model of a table, a mapping from the columns' names. A sound
+    or a time series is a file's path, or an array (time,) or (time, channels) of any length.
 
     Args:
-        model: what `fit_fewshot` returned, or its folder.
+        model: What `fit_fewshot` returned, or its folder.
+
+    Attributes:
+        labels: The labels that it can predict, in the order of `probabilities`.
+
+    Example:
+        >>> import numpy as np
+        >>> from spirula import Learner
+        >>> from spirula.tasks import fit_fewshot
+        >>> random, classes = np.random.default_rng(0), np.arange(100) // 5
+        >>> centres = random.normal(size=(22, 16))
+        >>> vectors = centres[classes] + random.normal(size=(100, 16)) / 4
+        >>> learner = Learner(fit_fewshot(vectors, classes, shots=1, steps=1, quiet=True))
+        >>> learner.learn(centres[20], "cat")
+        >>> learner.learn(centres[21], "dog")
+        >>> learner.predict(centres[21])["dog"] > 0.5
+        True
     """
 
     def __init__(self, model: nn.Module | Location) -> None:
@@ -56,7 +84,13 @@ class Learner:
 
     @torch.no_grad()
     def learn(self, example: Any, label: Any) -> None:
-        """Take one example with its label or, for a model of numbers, its number or numbers."""
+        """Add one example to the task. No weights change.
+
+        Args:
+            example: The example, in any form that the class describes.
+            label: Its label, which may be any hashable value. For a model of numbers, its target,
+                or a list of its targets.
+        """
         if isinstance(self.model, FewShotRegressor):
             labels, target = [], _as_numbers(label, (self.model.outputs,), "A target")
         else:
@@ -76,30 +110,41 @@ class Learner:
         if label in self.labels:
             return self.labels
         if shared := list(map(str, getattr(self.model, "labels", ()))):
-            from spirula.data.report import listed  # importing Learner loads no reader
-            from spirula.data.sequences.example import clean_label
+            from spirula.data.sequences.example import clean_label  # `Learner` loads no reader
 
-            if (name := clean_label(label)) not in shared:
-                raise SpirulaError(f"This model's labels are {listed(shared)}, not {label!r}.")
-            return [label if n == name else old for n, old in zip(shared, self.labels, strict=True)]
-        if len(self.labels) == self.model.ways:
+            if (name := clean_label(label)) in shared:  # it takes the spelling that was given
+                place = shared.index(name)
+                return [*self.labels[:place], label, *self.labels[place + 1 :]]
+        if len(self.labels) == (most := most_labels(self.model)):
+            remedy = " Fit one with more ways." * isinstance(self.model, FewShotModel)
             raise SpirulaError(
-                f"This model tells {self.model.ways} classes apart, and {label!r} would be one "
-                "more. Fit one with more ways."
+                f"This model tells {most} classes apart, and {label!r} would be one more.{remedy}"
             )
         return [*self.labels, label]
 
     def predict(self, example: Any) -> Any:
-        """A dict of each label's probability, or an `Estimate`. It changes nothing.
+        """Predict for one query. This changes nothing that the learner knows.
 
-        An estimate holds floats or, for several targets, lists of them.
+        Args:
+            example: The query, in any form that `learn` takes.
+
+        Returns:
+            A dict of each label's probability. For a model of numbers, an `Estimate` whose mean and
+            spread are floats or, for several targets, lists of floats.
         """
         if isinstance(self.model, FewShotRegressor):
             return Estimate(*(part[0].squeeze(0).tolist() for part in self.estimates([example])))
         return dict(zip(self.labels, self.probabilities([example])[0].tolist(), strict=True))
 
     def probabilities(self, examples: Iterable[Any]) -> Tensor:
-        """(examples, labels), in the order of `labels`. No example affects another's answer."""
+        """Predict the labels of many queries at once. No query affects another.
+
+        Args:
+            examples: The queries, each in any form that `learn` takes.
+
+        Returns:
+            Probabilities of shape (examples, labels), in the order of `labels`.
+        """
         if isinstance(self.model, FewShotRegressor):
             raise SpirulaError("This model predicts numbers. Call estimates.")
         if not self.labels:
@@ -107,7 +152,14 @@ class Learner:
         return self._answer(examples)[:, : len(self.labels)].softmax(1)
 
     def estimates(self, examples: Iterable[Any]) -> Estimate:
-        """The means and the spreads, each (examples, targets), in the data's units."""
+        """Predict the numbers of many queries at once. No query affects another.
+
+        Args:
+            examples: The queries, each in any form that `learn` takes.
+
+        Returns:
+            The means and the spreads in the data's units, each of shape (examples, targets).
+        """
         if not isinstance(self.model, FewShotRegressor):
             raise SpirulaError("This model predicts labels. Call probabilities.")
         return Estimate(*self._answer(examples).chunk(2, dim=1))
@@ -138,7 +190,9 @@ class Learner:
         """In the model's shape."""
         from spirula.tasks.few_shot.reading import sequence_embedding_of
 
-        shape, columns = self.model.example_shape, getattr(self.model, "inputs", ())
+        shape = self.model.example_shape
+        if table := getattr(self.model, "table", None):
+            return _as_row(table, example)
         if embedding := sequence_embedding_of(self.model):
             return _as_sequence(embedding, example)
         if len(shape) == 3 and not isinstance(example, Tensor | np.ndarray | list):
@@ -148,17 +202,36 @@ class Learner:
             example = prepare_image(image, size=shape[1], channels=shape[0])
         elif isinstance(example, str | os.PathLike):
             raise SpirulaError(f"This model takes vectors of {shape[0]} numbers, not a file.")
-        elif isinstance(example, Mapping) and columns:
-            for name in (name for name in columns if name not in example):
-                raise SpirulaError(f"The example lacks the column {name!r}.")
-            example = [example[name] for name in columns]
         tensor = _as_numbers(example, shape, "An example")
         if len(shape) < 3:
-            if (missing := getattr(self.model, "missing", None)) is not None and missing in tensor:
-                raise SpirulaError(f"The example has a gap, which {missing:g} marks.")
             return tensor
         is_float = torch.as_tensor(example[0][0][0]).is_floating_point()
         return tensor.float() if is_float else tensor.float() / 255
+
+
+def _as_row(table: TableEncoder, example: Any) -> Tensor:
+    """A row by its columns' names, or in their order, with each category as its index."""
+    from spirula.data.in_memory import to_cells
+    from spirula.data.task_tables import as_category
+
+    if hasattr(example, "keys"):
+        for name in (name for name in table.inputs if name not in example):
+            raise SpirulaError(f"The example lacks the column {name!r}.")
+        example = [example[name] for name in table.inputs]
+    cells = to_cells(example if np.ndim(example) else [example], "an example")
+    if len(cells) != len(table.inputs):
+        raise SpirulaError(f"An example must have {len(table.inputs)} values, not {len(cells)}.")
+    row = []
+    for place, (name, known) in enumerate(zip(table.inputs, table.categories, strict=True)):
+        if known:
+            row.append(known.index(text) if (text := as_category(cells[place])) in known else -1.0)
+        elif cells[place] is not None and cells[place] != table.missing:
+            row.append(float(_as_numbers(cells[place], (1,), f"The example's {name!r}")))
+        elif place in table.optional:
+            row.append(np.nan)
+        else:
+            raise SpirulaError(f"The example has a gap in {name!r}, which the model needs.")
+    return torch.tensor(row, dtype=torch.float64)
 
 
 def _as_sequence(embedding: SequenceEmbedding, example: Any) -> Tensor:

@@ -14,7 +14,13 @@ from torch import Tensor
 from spirula.layers.base import device_of
 from spirula.models import FewShotClassifier, FewShotRegressor
 from spirula.models.in_context import InContextModel
-from spirula.models.plain_fits import ridge_regression
+from spirula.models.plain_fits import (
+    BARRED,
+    blend_weights,
+    global_logistic,
+    likeliest_weights,
+    ridge_from_products,
+)
 from spirula.tasks.few_shot.episodes import Episodes
 from spirula.tasks.few_shot.options import FitFewShot
 from spirula.tasks.few_shot.pools import Batch, Pool
@@ -27,7 +33,8 @@ QUERIES, _QUERIES_A_CLASS = 12, 3
 STEP_ROWS, _STEP_CELLS = 768, 6144  # through the SNAIL of rows, and through that of columns
 _MOST_STEPS, _FEWEST_STEPS, _PASSES = 4000, 200, 300
 _CHECKED_ROWS = 16_000  # in the episodes that validate, and in those that tune a plain fit
-MANY_TASKS = 1000
+MANY_TASKS, _FEW_CLASSES = 1000, 3
+_MIXED_TASKS, _LOGISTIC_VALUES = 2000, 1 << 20  # the most that those fits read
 _GAIN, _SLOPES, _OFFSET, _SHIFT = 0.5, 1.5, 1.0, 2.5  # the largest spreads of those changes
 _USUAL, _PLAIN = 0.7, 0.4  # the shares of steps with the model's shots, and of unchanged tasks
 _CPU = torch.device("cpu")
@@ -35,11 +42,26 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Source:
-    """`renew`, where tasks are endless, draws so many new ones. `training` is then a sample."""
+    """`renew`, where tasks are endless, draws so many new ones. `training` is then a sample.
+
+    If an embedding was trained on the training classes, only others can show what suits new ones.
+    `unseen_classes` then counts the real classes of that kind from which `held_out` is made.
+    """
 
     training: Pool
     held_out: Pool
     renew: Callable[[np.random.Generator, int], Pool] | None = None
+    unseen_classes: int | None = None
+
+
+def own_generator(step: Step) -> np.random.Generator:
+    """Each process draws its own episodes."""
+    return step.random.spawn(processes.index())[-1] if processes.index() else step.random
+
+
+def in_two_stages(done: float, share: float) -> float:
+    """A schedule for the first `share` of a run, and the same again for the rest."""
+    return rise_and_fall(done / share if done < share else (done - share) / (1 - share))
 
 
 class _Learning(ABC):
@@ -60,7 +82,6 @@ class _Learning(ABC):
         steps = _FEWEST_STEPS + _PASSES * len(training.vectors) // STEP_ROWS
         self.default_steps = _MOST_STEPS if source.renew else min(_MOST_STEPS, steps)
         self.checks = list(self._fixed_batches(source.held_out))
-        model.restart()
 
     def _fixed_batches(self, pool: Pool) -> Iterator[Batch]:
         """Episodes of the model's shots and, of classes, of one shot too."""
@@ -83,8 +104,7 @@ class _Learning(ABC):
         return rise_and_fall(done)
 
     def losses(self, step: Step) -> Iterator[Tensor]:
-        random = step.random.spawn(processes.index())[-1] if processes.index() else step.random
-        yield processes.mean(self._loss(random))
+        yield processes.mean(self.loss(own_generator(step)))
 
     def _batch(self, random: np.random.Generator) -> Batch:
         renew = self.source.renew
@@ -105,7 +125,7 @@ class _Learning(ABC):
         return drawn
 
     @abstractmethod
-    def _loss(self, random: np.random.Generator) -> Tensor: ...
+    def loss(self, random: np.random.Generator) -> Tensor: ...
 
     @abstractmethod
     def validate(self) -> dict[str, float]:
@@ -126,6 +146,7 @@ class LearningNumbers(_Learning):
         super().__init__(model, source, options)
         model.fit_line(source.training.vectors, torch.as_tensor(source.training.targets))
         self._tune_ridge()
+        self._fit_mixed_model()
         # How much each input's level differs between tasks. In all, each has a variance of 1.
         within = _deviations(Pool(source.training.vectors, source.training.counts)).square().sum(0)
         within /= len(source.training.vectors) - len(source.training.counts)
@@ -138,17 +159,28 @@ class LearningNumbers(_Learning):
         return Batch(examples, residuals(examples, targets), queries, residuals(queries, answers))
 
     def _tune_ridge(self) -> None:
-        batches = list(map(self._in_residuals, self._fixed_batches(self.source.training)))
+        batches = map(self._in_residuals, self._fixed_batches(self.source.training))
+        parts = (
+            (x.double() @ x.double().mT, y, queries.double() @ x.double().mT, answers)
+            for x, y, queries, answers in batches
+        )
+        gram, targets, cross, answers = map(torch.cat, zip(*parts, strict=True))
 
         def error(penalties: Tensor) -> float:
-            errors = (ridge_regression(*batch[:3], penalties) - batch.answers for batch in batches)
-            return sum(float(part.square().sum()) for part in errors)
+            return float((ridge_from_products(gram, targets, cross, penalties) - answers).norm())
 
         slopes = [1e-6, 1e-4, 1e-3, *np.logspace(-2, 3, 16), 1e6]
         grid = torch.tensor([*itertools.product(slopes, [1e-6, 0.03, 0.3, 1, 3, 30, 1e6])])
         self.model.penalties.copy_(min(grid, key=error))
 
-    def _loss(self, random: np.random.Generator) -> Tensor:
+    def _fit_mixed_model(self) -> None:
+        model, pool = self.model, self.source.training
+        if model.mixed is not None:
+            residuals = model.residuals(pool.vectors, torch.as_tensor(pool.targets))
+            every, counts = 1 + len(pool.counts) // _MIXED_TASKS, pool.counts.tolist()
+            model.mixed.fit(pool.vectors.split(counts)[::every], residuals.split(counts)[::every])
+
+    def loss(self, random: np.random.Generator) -> Tensor:
         members = range(self.model.members)
         return torch.stack([self._member_loss(n, self._batch(random)) for n in members]).mean()
 
@@ -185,19 +217,19 @@ class LearningNumbers(_Learning):
     def validate(self) -> dict[str, float]:
         model, parts = self.model, []
         for *given, answers in map(self._in_residuals, self._checks()):
-            ridge = ridge_regression(given[0], given[1], given[2], model.penalties)
-            parts.append(torch.stack([answers, ridge, *model.read(*given)]).flatten(1, 2))
-        answers, ridge, mean, log_spread = torch.cat(parts, dim=1)
-        gain, lack = mean - ridge, answers - ridge
+            found = answers, model.plain_fit(*given), *model.read(*given)
+            parts.append(torch.stack(found).flatten(1, 2))
+        answers, plain, mean, log_spread = torch.cat(parts, dim=1)
+        gain, lack = mean - plain, answers - plain
         model.trust.copy_(((gain * lack).sum() / (gain.square().sum() + 1e-20)).clamp(0, 1))
         errors = lack - model.trust * gain
         ratios = errors.abs() / log_spread.exp()
         # As in conformal prediction, few held-out tasks call for a higher quantile.
-        share = min(0.94, 0.9 * (1 + 1 / len(self.source.held_out.counts)))
+        share = min(0.93, 0.9 * (1 + 1 / len(self.source.held_out.counts)))
         model.widening.copy_(ratios.float().quantile(share, dim=0) / SPREADS_FOR_90)
-        found = {"validation_rmse": errors, "snail_rmse": answers - mean, "ridge_rmse": lack}
+        named = {"validation_rmse": errors, "snail_rmse": answers - mean, "plain_rmse": lack}
         units = model.residual_scaling.spread
-        figures = {name: float((e * units).square().mean().sqrt()) for name, e in found.items()}
+        figures = {name: float((e * units).square().mean().sqrt()) for name, e in named.items()}
         return {**figures, "trust": float(model.trust)}
 
 
@@ -209,26 +241,44 @@ class LearningLabels(_Learning):
         super().__init__(model, source, options)
         self.default_steps = (self.default_steps + 1) // 2  # a step costs more
         model.fit_basis(source.training.vectors)
-        self._fit_blend(source.training)
+        # Fits would flatter themselves on their own groups, so others give them their weights.
+        first, rest = source.training.halves()
+        self.evidence = 1.0  # how far to move from logistic regression, to what those groups favour
+        if (count := source.unseen_classes) is not None:
+            first, rest = source.training, source.held_out
+            self.evidence = count / (count + _FEW_CLASSES)
+        self._fit_plain(first)
+        self._weigh_plain(rest)
+        if first is not source.training:
+            self._fit_plain(source.training)
 
-    def _fit_blend(self, pool: Pool) -> None:
-        """Its weights come from other groups than its axes, which would flatter themselves."""
-        model, half = self.model, len(pool.counts) // 2
-        start = int(pool.counts[:half].sum()) if half > 1 else 0
-        targets = None if pool.targets is None else pool.targets[start:]
-        rest = Pool(pool.vectors[start:], pool.counts[half * (start > 0) :], targets)
-        deviations, parts = _deviations(pool), []
-        model.blend.fit_axes(deviations[: start or None])
-        for examples, labels, queries, answers in self._fixed_batches(rest):
+    def _fit_plain(self, pool: Pool) -> None:
+        self.model.blend.fit_axes(_deviations(pool))
+        if self.model.labels:
+            every = (
+                1
+                + len(pool.vectors) * max(self.model.features, self.model.ways) // _LOGISTIC_VALUES
+            )
+            x, y = pool.vectors[::every], torch.as_tensor(pool.targets)[::every]
+            self.model.line.copy_(global_logistic(x, y, self.model.ways))
+
+    def _weigh_plain(self, pool: Pool) -> None:
+        model, parts, device = self.model, [], device_of(self.model)
+        for batch in self._fixed_batches(pool):
+            examples, labels, queries, answers = (part.to(device) for part in batch)
             one_hot = F.one_hot(labels, model.ways).to(examples)
             barred = model.barred(one_hot).expand(-1, answers.shape[1], -1)
             kept = ~barred.gather(2, answers[..., None])[..., 0]
-            terms = model.blend.terms(examples, one_hot, queries)
-            parts.append((terms[kept], barred[kept], answers[kept]))
-        model.blend.fit_weights(*map(torch.cat, zip(*parts, strict=True)))
-        model.blend.fit_axes(deviations)
+            found = model.blend.terms(examples, one_hot, queries), barred, answers
+            parts.append([x[kept].cpu() for x in (*found, model.global_logits(queries))])
+        terms, barred, answers, shared = map(torch.cat, zip(*parts, strict=True))
+        weights = blend_weights(terms, barred, answers, self.evidence)
+        model.blend.weights.copy_(weights)
+        if model.labels:
+            both = torch.stack([terms @ weights.to(terms), shared], dim=2)
+            model.shares.copy_(likeliest_weights(both, barred, answers))
 
-    def _loss(self, random: np.random.Generator) -> Tensor:
+    def loss(self, random: np.random.Generator) -> Tensor:
         examples, labels, queries, answers = self._batch(random)
         if not self.model.labels and not self.has_classes:  # a label's place means nothing
             places = torch.rand(len(labels), self.model.ways).argsort(1).to(labels.device)
@@ -244,7 +294,10 @@ class LearningLabels(_Learning):
             torch.cat([part.flatten(0, 1) for part in column])[None]
             for column in zip(*parts, strict=True)
         )
-        losses = {n / 8: float(_label_loss(plain.lerp(learned, n / 8), answers)) for n in range(9)}
+        shares = np.linspace(0, self.evidence, 9).tolist()
+        losses = {
+            share: float(_label_loss(plain.lerp(learned, share), answers)) for share in shares
+        }
         trust = min(losses, key=losses.__getitem__)
         self.model.trust.fill_(trust)
         found = {"validation_error": plain.lerp(learned, trust), "plain_error": plain}
@@ -255,7 +308,7 @@ class LearningLabels(_Learning):
 def _label_loss(logits: Tensor, answers: Tensor) -> Tensor:
     """The cross-entropy, over the queries whose label is not barred."""
     losses = F.cross_entropy(logits.flatten(0, 1), answers.flatten(), reduction="none")
-    is_open = logits.gather(2, answers[..., None]).flatten() > -5e3
+    is_open = logits.gather(2, answers[..., None]).flatten() > BARRED / 2
     return (losses * is_open).sum() / is_open.sum().clamp(min=1)
 
 

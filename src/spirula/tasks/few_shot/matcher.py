@@ -21,13 +21,13 @@ from spirula.tasks.few_shot.episodes import (
     draw_episodes,
     pick_examples,
 )
+from spirula.tasks.few_shot.learning import in_two_stages, own_generator
 from spirula.tasks.few_shot.options import FitFewShot
 from spirula.tasks.few_shot.reading import embed_all
 from spirula.tasks.few_shot.scores import score_episodes
 from spirula.tasks.stacks import build_snail
 from spirula.training import processes
 from spirula.training.devices import mixed_precision
-from spirula.training.optimizers import rise_and_fall
 from spirula.training.runner import Metric, Step, seeded
 from spirula.training.soap import SOAP
 
@@ -65,14 +65,10 @@ class MatcherTask:
         return SOAP(groups, rate)
 
     def schedule(self, done: float) -> float:
-        if done < self.share:
-            return rise_and_fall(done / self.share)
-        return rise_and_fall((done - self.share) / (1 - self.share))
+        return in_two_stages(done, self.share)
 
     def losses(self, step: Step) -> Iterator[Tensor]:
-        """Each process draws its own batch, since the examples in one are scored on each other."""
-        random = step.random.spawn(processes.index())[-1] if processes.index() else step.random
-        yield processes.mean(self._loss(random, step.done))
+        yield processes.mean(self._loss(own_generator(step), step.done))
 
     def _loss(self, random: np.random.Generator, done: float) -> Tensor:
         if done < self.share:

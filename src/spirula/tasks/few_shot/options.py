@@ -23,60 +23,70 @@ PRESETS: dict[str, Settings] = {
 
 @dataclass
 class FitFewShot(Training):
-    """Learn to adapt to a new task, or to tell new classes apart, from a few examples."""
+    """Learn from many tasks or classes how to adapt to a new one from a few examples."""
+
+    everyday = ("task", "input", "target", "shots", "ways", "missing", "embedding", "validation")
 
     data: Positional[Data]
-    """A table of tasks; a folder or zip with a sub-folder of images or sounds for each class; time
-    series; or an .npz of vectors. In Python, also a function that draws a task."""
+    """A table of tasks; a folder or zip with a sub-folder of images or sounds for each class; a
+    file of labelled time series; or an .npz file of vectors."""
     ways: int = 5
-    """The most classes that the model will tell apart."""
+    """The number of classes in a training episode. A model with a trained image embedding can tell
+    no more than this many apart."""
     shots: int = 5
-    """The examples that it trains with: rows of a task, or examples of each class."""
+    """The number of examples to adapt from: rows of a task, or examples of each class."""
     split: Path | None = None
-    """A list of the classes to train on, one a line."""
+    """A file that lists the classes to train on, one on each line."""
     validation: Path | None = None
-    """A .txt list or other data: what picks the best weights. By default, an eighth is held out."""
+    """Other data, or a .txt list of classes, on which to choose the best weights. By default, an
+    eighth of the tasks or classes is held out."""
     preset: Literal["drawings", "mini-imagenet"] = "drawings"
-    """Fills in the next four."""
+    """A set of defaults for the embedding, image size, turns and stack of an image model."""
     embedding: str | None = None
-    """conv or resnet for images, or a pretrained model's name on Hugging Face; rtf for sequences;
-    or the folder of a few-shot model whose embedding to start from."""
+    """The network that turns an example into a vector: conv or resnet for images, or the name of a
+    pretrained model on Hugging Face; rtf for sequences; or the folder of a few-shot model whose
+    embedding to start from."""
     image_size: int | None = None
-    """Images are resized to this square."""
+    """The side, in pixels, of the square that images are resized to."""
     turns: bool | None = None
-    """Train on turned and mirrored images, as classes of their own."""
+    """Whether to train on rotated and mirrored images, as classes of their own."""
     stack: str | None = None
-    """SNAIL's blocks, such as "attention(64, 32) tc(128) attention(256, 128)", or "paper"."""
+    """SNAIL's blocks, such as "attention(64, 32) tc(128) attention(256, 128)" or "paper" for
+    images, and "mlp(32) ridge(16, 16) mlp(32)" for tables."""
     temporal: Literal["tc", "rtf"] = "tc"
-    """What the stack's tc() blocks are made of."""
+    """Whether the stack's tc() blocks use temporal convolutions or RTF filters."""
     window: int | None = None
-    """How many examples attention sees. Export needs a bound; by default there is none."""
+    """The number of recent examples that attention sees. A model exports only with such a limit."""
     embedding_share: float = 0.9
-    """The first part of the run trains the embedding, and the rest trains SNAIL."""
+    """The fraction of the run that trains the embedding. The rest trains SNAIL."""
     distortion: float = 1.0
-    """How much training images and sequences are warped at random."""
+    """The strength of the random augmentation of images and sequences. 0 turns it off."""
     learning_rate: float = 0.008
-    """The highest rate: of the embedding where one is trained, and otherwise of SNAIL."""
+    """The peak learning rate."""
     weight_decay: float = 0.05
-    """Weight decay, for the same part."""
+    """The weight decay of the weight matrices."""
     snail_learning_rate: float = 0.0002
-    """SNAIL's highest rate where it starts as a matcher."""
+    """The peak learning rate of a causal SNAIL, which starts as a nearest-neighbour classifier."""
     precision: Precision = "auto"
-    """The embedding's type in training. auto is bfloat16 where that is native."""
+    """The floating-point type for training an image embedding. auto is bfloat16 where the hardware
+    has it."""
     task: str | None = None
-    """A table's column that names each row's task, such as its sensor, patient or day."""
+    """The table's column that names each row's task, such as its sensor, patient or day."""
     input: tuple[str, ...] = ()
-    """A table's input columns. By default, all its other columns of numbers."""
+    """The table's input columns. By default, these are all its other columns of numbers or of at
+    most 20 categories."""
     target: tuple[str, ...] = ()
-    """A table's columns of numbers to predict, or its one column of labels."""
+    """The table's columns of numbers to predict, or its one column of labels."""
     target_kind: Literal["numbers", "labels"] | None = None
-    """By default, text and at most 10 different whole numbers are labels."""
+    """Whether the target holds numbers or labels. By default, text and at most 10 different whole
+    numbers are labels."""
     missing: float | None = None
-    """A number that marks a gap in the table, such as -200."""
+    """A number that marks a missing value in the table, such as -200."""
     channels_first: bool = False
-    """An .npz file's x is (examples, channels, time), as in aeon and sktime."""
+    """Read an .npz file's sequences as (examples, channels, time), as in aeon and sktime."""
     channels_last: bool = False
-    """It is (examples, time, channels), even with more channels than steps."""
+    """Read an .npz file's sequences as (examples, time, channels), even if they have more channels
+    than steps."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

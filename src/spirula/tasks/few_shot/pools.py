@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spirula.data.report import listed
+from spirula.data.report import listed, report
 from spirula.data.task_tables import TaskRows
 from spirula.errors import SpirulaError
 from spirula.models import FewShotClassifier, FewShotRegressor
+from spirula.models.few_shot_classifier import MOST_LABELS
 from spirula.models.in_context import InContextModel
 from spirula.tasks.few_shot.episodes import Episodes, Indices, draw_episodes, split_rows
 
@@ -54,6 +55,18 @@ class Pool:
         support, asked = split_rows(random, self.counts, tasks, shots, queries)
         return Episodes(support, self.targets[support], asked, self.targets[asked])
 
+    def halves(self) -> tuple["Pool", "Pool"]:
+        """The first half of the groups and the rest. With under four groups, each is the whole."""
+        if (half := len(self.counts) // 2) < 2:
+            return self, self
+        start = int(self.counts[:half].sum())
+        parts = (slice(start), slice(half)), (slice(start, None), slice(half, None))
+        first, rest = (
+            Pool(self.vectors[a], self.counts[b], None if self.targets is None else self.targets[a])
+            for a, b in parts
+        )
+        return first, rest
+
     def gather(self, drawn: Episodes, device: torch.device) -> Batch:
         support, targets, queries, answers = map(torch.from_numpy, drawn)
         parts = self.vectors[support], targets, self.vectors[queries], answers
@@ -77,7 +90,10 @@ def task_pool(model: InContextModel, rows: TaskRows, kept: NDArray[np.bool_]) ->
 
 
 def targets_of(model: InContextModel, rows: TaskRows, order: Indices) -> NDArray[Any]:
-    """The numbers in these rows, or the places of their labels among the model's outputs."""
+    """The numbers in these rows, or the places of their labels among the model's outputs.
+
+    The labels that all tasks share come first, and then each task's own.
+    """
     y = rows.y[order]
     if isinstance(model, FewShotRegressor):
         if y.shape[1] != model.outputs:
@@ -85,22 +101,18 @@ def targets_of(model: InContextModel, rows: TaskRows, order: Indices) -> NDArray
         return y
     assert isinstance(model, FewShotClassifier)
     assert rows.labels is not None
-    if not model.labels:
-        places = places_in_tasks(rows.owners[order], y)
-        if places.max(initial=0) >= model.ways:
-            task = rows.task_names[rows.owners[order][places.argmax()]]
-            raise SpirulaError(
-                f"Task {task!r} has {places.max() + 1} labels, and this model tells at most "
-                f"{model.ways} apart."
-            )
-        return places
     known = {str(label): place for place, label in enumerate(model.labels)}
     places = np.array([known.get(label, -1) for label in rows.labels], np.int64)[y]
-    if places.min(initial=0) < 0:
+    is_own, owners = places < 0, rows.owners[order]
+    places[is_own] = len(known) + places_in_tasks(owners[is_own], y[is_own])
+    if places.max(initial=0) >= MOST_LABELS + len(known):
         raise SpirulaError(
-            f"This model's labels are {listed([*known])}, and {rows.labels[y[places.argmin()]]!r} "
-            "is not one of them."
+            f"Task {rows.task_names[owners[places.argmax()]]!r} has over {MOST_LABELS} labels, "
+            "which is the most that a model tells apart."
         )
+    if known and is_own.any():
+        new = [rows.labels[place] for place in np.unique(y[is_own])]
+        report(("labels that training never saw", listed(new)))
     return np.asarray(places)
 
 

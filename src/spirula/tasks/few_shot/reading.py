@@ -98,20 +98,29 @@ def sequence_embedding_of(model: EpisodeModel) -> SequenceEmbedding | None:
     return embedding if isinstance(embedding, SequenceEmbedding) else None
 
 
-def read_for(model: EpisodeModel, data: Any, split: Location | None, fewest: int) -> Classes:
+def read_for(
+    model: EpisodeModel, data: Any, split: Location | None, fewest: int,
+    channels_first: bool | None = None,
+) -> Classes:  # fmt: skip
     path, shape = as_source(data), model.example_shape
     listed = None if split is None else Path(split)
     if embedding := sequence_embedding_of(model):
-        found = read_examples(path, held=True, channels=embedding.channels)
+        found = read_examples(
+            path, held=True, channels_first=channels_first, channels=embedding.channels
+        )
         return group_sequences(embedding, path, found, listed, fewest)
     _check_kind(model, path)
     return read_classes(path, size=shape[-1], channels=shape[0], split=listed, fewest=fewest)
 
 
-def queries_for(model: EpisodeModel, path: Source) -> Iterator[tuple[list[str], NDArray[Any]]]:
+def queries_for(
+    model: EpisodeModel, path: Source, channels_first: bool | None
+) -> Iterator[tuple[list[str], NDArray[Any]]]:
     """Batches of names, and of examples in the model's shape."""
     if embedding := sequence_embedding_of(model):
-        found = read_examples(path, labelled=False, channels=embedding.channels)
+        found = read_examples(
+            path, labelled=False, channels_first=channels_first, channels=embedding.channels
+        )
         while batch := list(itertools.islice(found, _QUERIES)):
             yield [str(e.name) for e in batch], np.stack([*map(partial(prepare, embedding), batch)])
     else:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spirula.layers.base import device_of
-from spirula.models import FewShotRegressor
+from spirula.models import FewShotClassifier, FewShotRegressor
 from spirula.models.few_shot import EpisodeModel
 from spirula.models.plain_fits import plain_scores, ridge_regression
 from spirula.tasks.few_shot.episodes import Episodes, Indices
@@ -38,7 +38,7 @@ def compare(model: EpisodeModel, pool: Pool, drawn: Episodes) -> dict[str, Any]:
     if isinstance(model, FewShotRegressor):
         figures = {"rmse": float(own.mean() ** 0.5), "coverage": float(joined.pop("inside").mean())}
         if model.outputs > 1:
-            names = model.targets or map(str, range(model.outputs))
+            names = model.table.targets if model.table else map(str, range(model.outputs))
             figures |= {"targets": dict(zip(names, np.sqrt(own.mean(0)).tolist(), strict=True))}  # type: ignore[dict-item]
         return figures | {"baselines": {k: float(v.mean() ** 0.5) for k, v in joined.items()}}
     if pool.targets is not None:  # the episodes of one task are not independent
@@ -57,13 +57,16 @@ def _squared_errors(
 ) -> dict[str, Tensor]:
     examples, targets, queries, answers = batch
     mean, spread = model.predict(examples, targets, queries).chunk(2, dim=2)
-    ridge = ridge_regression(examples, model.residuals(examples, targets), queries, model.penalties)
+    given = examples, model.residuals(examples, targets), queries
+    ridge = ridge_regression(*given, model.penalties)
     predictions = {
         "model": mean,
         "untrained": untrained.predict(examples, targets, queries).chunk(2, dim=2)[0],
         "line": model.restore(queries, torch.zeros_like(ridge)),
         "ridge": model.restore(queries, ridge),
     }
+    if model.mixed is not None:
+        predictions["mixed"] = model.restore(queries, model.mixed(*given))
     inside = ((mean - answers).abs() <= SPREADS_FOR_90 * spread).double().mean(1)
     return {"inside": inside} | {k: (y - answers).square().mean(1) for k, y in predictions.items()}
 
@@ -75,6 +78,8 @@ def _accuracies(model: EpisodeModel, untrained: EpisodeModel, batch: Batch) -> d
     for name, forms in plain_scores(examples, one_hot, queries).items():
         scores = torch.stack(forms).masked_fill(one_hot.sum(1, keepdim=True) == 0, -torch.inf)
         found[name] = (scores.argmax(3) == answers).float().mean(2).T
+    if isinstance(model, FewShotClassifier) and model.labels:
+        found["global"] = (model.global_logits(queries).argmax(2) == answers).float().mean(1)
     return found
 
 
