@@ -1,7 +1,7 @@
 """Stacks of layers, and their folders on disk."""
 
 from spirula.models.block import Block, FeedForward, HyenaBlock
-from spirula.models.classifier import Classifier
+from spirula.models.classifier import BankClassifier, Classifier
 from spirula.models.embeddings import ConvEmbedding, PixelEmbedding, ResNetEmbedding
 from spirula.models.few_shot import FewShotModel
 from spirula.models.few_shot_classifier import FewShotClassifier
@@ -14,6 +14,7 @@ from spirula.models.snail import SNAIL
 
 __all__ = [
     "SNAIL",
+    "BankClassifier",
     "Block",
     "Classifier",
     "ConvEmbedding",

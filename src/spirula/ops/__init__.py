@@ -1,5 +1,6 @@
 """Tensor functions. Each has a plain reference, and tuned kernels that are tested against it."""
 
+from spirula.ops.bank import pooled_bank
 from spirula.ops.cpu.filter_costs import recurrence_is_faster
 from spirula.ops.cpu.runtime import Array
 from spirula.ops.dispatch import backend, has_values
@@ -27,6 +28,7 @@ from spirula.ops.filters import (
 )
 from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm, process_count
 from spirula.ops.precision import cast, wide_dtype, widen, working, working_dtype
+from spirula.ops.reference.bank import BankWeights
 from spirula.ops.reference.masks import ages, clear_padding, recent
 from spirula.ops.reference.snail import attend_apart, delayed
 from spirula.ops.reference.soap import SoapBatch
@@ -38,6 +40,7 @@ from spirula.ops.stepwise import dropout_mask, linear, mix, pooled_convolution
 
 __all__ = [
     "Array",
+    "BankWeights",
     "SoapBatch",
     "SoapStep",
     "StackForm",
@@ -72,6 +75,7 @@ __all__ = [
     "may_convolve_in_float32",
     "mix",
     "montel_denominator",
+    "pooled_bank",
     "pooled_convolution",
     "process_count",
     "recent",

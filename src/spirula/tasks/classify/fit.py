@@ -1,239 +1,61 @@
-"""Fitting a `Classifier` to labelled sequences."""
+"""Fitting a classifier to labelled sequences, by the method that suits them."""
 
-import dataclasses
-import math
-import unicodedata
-import zlib
-from collections import Counter
-from collections.abc import Iterator
-from functools import lru_cache
-from numbers import Real
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-from numpy.typing import NDArray
-from torch import Tensor
-
-from spirula.data.in_memory import as_source
-from spirula.data.sequences import Example, hold, read_examples
-from spirula.data.sequences.benchmarks import read_benchmark
-from spirula.data.tables.cells import to_number
 from spirula.errors import SpirulaError
-from spirula.layers.base import device_of
 from spirula.models import Classifier
-from spirula.models.folder import open_as
+from spirula.models.folder import CONFIG
+from spirula.tasks.classify.bank import fit_bank
 from spirula.tasks.classify.options import FitClassify
-from spirula.tasks.classify.sizing import MANY, build, is_small_set, with_defaults
-from spirula.tasks.classify.use import axis_order, check_example, collate, score
-from spirula.tasks.stacks import products_in
-from spirula.training import processes
-from spirula.training.optimizers import cosine, make_optimizer
-from spirula.training.runner import Metric, Step, fitting, seeded, train
+from spirula.tasks.classify.reading import hold_out, read_training
+from spirula.tasks.classify.sizing import MANY
+from spirula.tasks.classify.stack import fit_stack
+from spirula.training.checkpoint import CHECKPOINT, has_checkpoint
+from spirula.training.runner import fitting
 
-_MOST_HELD_OUT = 2000
-_BY_PLACE: dict[str, Any] = {"init": "long", "crop": 0.0}
-_TRIAL_STEPS, _STEPS_A_MINUTE, _CLEARLY_LOWER = 400, 4000, 0.7
-_BATCHES_SORTED = 4  # lengths are sorted within this many batches, to save on padding
+_ENOUGH_FOR_A_STACK, _MOST_HELD_OUT = 5000, 2000  # examples
 
 
 def fit_classifier(data: Any, labels: Any = None, **settings: Any) -> Classifier:
-    """Train a model, and return the best weights, which are also saved in any `options.out`."""
-    options = FitClassify.of(data if labels is None else (data, labels), **settings).with_preset()
-    with fitting(options):
-        training, held_out = _read(options)
-        with seeded(options.seed):
-            task = ClassifyTask(training, held_out, options)
-        is_open = options.init is None and options.crop is None and options.constraint == "stable"
-        if is_open and is_small_set(training) and _needs_places(task, options):
-            with seeded(options.seed):
-                task = ClassifyTask(training, held_out, dataclasses.replace(options, **_BY_PLACE))
-        return open_as(Classifier, train(task, options))
+    """Fit a model that labels whole sequences.
 
+    Args:
+        data: An array of shape (examples, time) or (examples, time, channels), a list of sequences
+            of any lengths, or a data frame with a sequence in each row. It may also be the path of
+            a file or folder that holds the labels too, or a `FitClassify`.
+        labels: The class of each sequence in memory, of shape (examples,).
+        **settings: Any fields of `FitClassify`, such as `causal=True` or `out="model"`.
 
-def _needs_places(task: "ClassifyTask", options: FitClassify) -> bool:
-    """Whether the class lies in where things happen, and not in shapes that may be anywhere.
+    Returns:
+        The model, on the CPU and in evaluation mode. It is a `BankClassifier` if the method was a
+        bank. If `out` is set, the model is also saved there.
 
-    Few examples cannot teach a model both, so each gets a short trial on a part of them.
+    Example:
+        >>> import numpy as np
+        >>> from spirula.tasks import fit_classifier, predict
+        >>> tones = np.sin(np.arange(50) * np.array([[0.2], [1.0]] * 5) + np.arange(10)[:, None])
+        >>> model = fit_classifier(tones, ["slow", "fast"] * 5, quiet=True)
+        >>> predict(model, np.cos(np.arange(50) * np.array([[1.0], [0.2]]))).tolist()
+        ['fast', 'slow']
     """
-    training, held_out = _split(task.training, 0.3, options.seed)
-    budget = options.steps or (options.minutes or 0) * _STEPS_A_MINUTE or task.default_steps
-    steps, losses = min(_TRIAL_STEPS, int(budget) // 6), []
-    if not held_out or steps < 20:
-        return False
-    for recipe in ({}, _BY_PLACE):
-        with seeded(options.seed):
-            quiet: dict[str, Any] = {"out": None, "quiet": True, "track": (), "resume": False}
-            brief = dataclasses.replace(
-                options, steps=steps, minutes=None, epochs=None, **quiet, **recipe
-            )
-            trial = ClassifyTask(training, [], brief)
-            trial.validations = 1
-            train(trial, brief)
-        losses.append(score(trial.model.eval(), held_out)[1])
-    return losses[1] < _CLEARLY_LOWER * losses[0]
-
-
-class ClassifyTask:
-    metric = Metric("validation_error", better="lower")
-
-    def __init__(self, training: list[Example], held_out: list[Example], options: Any) -> None:
-        self.lengths = np.array([max(map(len, example.parts)) for example in training])
-        options = with_defaults(options, training, self.lengths)
-        self.training, self.held_out, self.options = training, held_out, options
-        self.batch_size = min(len(training), options.batch_size)
-        self.model = build(training, self.lengths, self.batch_size, options)
-        for example in training + held_out:
-            check_example(self.model, example, training[0].where)
-        places = {label: place for place, label in enumerate(self.model.labels)}
-        self.answers = torch.tensor([places[str(example.label)] for example in training])
-        self.batches_an_epoch = len(training) // self.batch_size
-        # Few examples need many passes, and many examples need few.
-        steps = max(min(2500, 25 * len(training)), 70 * len(training) ** 0.45)
-        self.default_steps = math.ceil(
-            options.epochs * self.batches_an_epoch if options.epochs else steps
-        )
-        self.validations = 16
-        checksum = zlib.crc32(self.answers.numpy().data)
-        for part in (part for example in training for part in example.parts):
-            checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)
-        self.fingerprint = f"{checksum:08x}"
-        self._batches = lru_cache(1)(self._shuffle)
-
-    def optimizer(self) -> torch.optim.Optimizer:
-        options = self.options
-        return make_optimizer(
-            *(self.model, options.optimizer, options.learning_rate, options.weight_decay),
-            filter_rate=options.filter_learning_rate,
-            filter_decay=options.filter_weight_decay,
-        )
-
-    def schedule(self, done: float) -> float:
-        return cosine(done, self.options.warmup)
-
-    def losses(self, step: Step) -> Iterator[Tensor]:
-        epoch, place = divmod(step.number, self.batches_an_epoch)
-        rows = self._batches(epoch)[place]
-        # A batch is cut by one share, so that lengths stay equal. A quarter of batches stay whole.
-        kept = 1 - self.options.crop * max(0, step.random.uniform(-1 / 3, 1))
-        draws = processes.own_batch(step.random.random((len(rows), 2)))
-        rows = processes.own_batch(rows)
-        parts = [
-            self._vary(part, kept, *drawn)
-            for row, drawn in zip(rows, draws, strict=True)
-            for part in self.training[row].parts
-        ]
-        with products_in(self.options.precision, self.model):
-            logits = self.model.logits(*collate(self.model, parts))
-        answers, smoothing = (
-            self.answers[rows].to(logits.device, non_blocking=True),
-            self.options.smoothing,
-        )
-        losses = F.cross_entropy(
-            logits.float(), answers, reduction="none", label_smoothing=smoothing
-        )
-        yield processes.mean(losses)
-
-    def _shuffle(self, epoch: int) -> NDArray[np.int64]:
-        """(batches, batch_size): each example at most once."""
-        random, size = np.random.default_rng([self.options.seed, epoch, 1]), self.batch_size
-        order = random.permutation(len(self.training))[: self.batches_an_epoch * size]
-        pools = np.arange(len(order)) // (_BATCHES_SORTED * size)
-        if len(self.training) >= MANY:  # or the same batches would keep recurring
-            order = order[np.lexsort((self.lengths[order], pools))]
-        return random.permutation(order.reshape(-1, size))
-
-    def _vary(self, part: NDArray[Any], kept: float, place: float, loudness: float) -> NDArray[Any]:
-        length = math.ceil(len(part) * kept)
-        # Frames stay aligned, as channels may be interleaved. Audio gains from any shift.
-        unit = 1 if self.model.sample_rate else self.model.frame
-        part = part[int(place * (len(part) - length + 1)) // unit * unit :][:length]
-        is_scaled = self.options.gain and not self.model.tokens
-        return (
-            part * np.float32(10 ** (self.options.gain * (2 * loudness - 1) / 20))
-            if is_scaled
-            else part
-        )
-
-    def validate(self) -> dict[str, float]:
-        if not self.held_out:
-            return {}
-        confusion, loss = score(self.model, processes.own(self.held_out))
-        sums = torch.tensor(
-            [confusion.trace(), loss, confusion.sum()], device=device_of(self.model)
-        )
-        right, loss, count = processes.total(sums).tolist()
-        return {"validation_error": 1 - right / count, "validation_loss": loss / count}
-
-
-def _read(options: FitClassify) -> tuple[list[Example], list[Example]]:
-    data, share = as_source(options.data), options.validation
-    axes = axis_order(options.channels_first, options.channels_last)
-    if options.preset:
-        training = hold(read_benchmark(options.preset, Path(str(data)), "train"))
-    else:
-        training = hold(read_examples(data, held=True, channels_first=axes))
-    counts = Counter(str(example.label) for example in training)
-    if len(counts) < 2:
+    asked = FitClassify.of(data if labels is None else (data, labels), **settings)
+    options, for_stack = asked.with_preset(), asked.stack_options()
+    if options.method == "bank" and for_stack:
         raise SpirulaError(
-            f"{data} has a single class, {min(counts)!r}, and a classifier needs two."
+            f"The option {for_stack[0]} applies only to a stack, and the method is a bank. "
+            "Leave out one of the two."
         )
-    if _are_quantities(counts):
-        raise SpirulaError(
-            f"{data} has {len(counts)} different numbers as the labels of {len(training)} "
-            "examples, so they look like quantities, not classes. In a table, the label is the "
-            "first column, or the one named 'label'."
-        )
-    if twins := _spelt_twice(counts):
-        raise SpirulaError(
-            f"{data} has the labels {twins[0]!r} and {twins[1]!r}. Spell them alike if they are "
-            "one class, and otherwise rename one."
-        )
-    if len(training) >= 20 and len(counts) > 0.8 * len(training):
-        raise SpirulaError(
-            f"{data} has {len(counts)} labels for {len(training)} examples, so they are not "
-            "classes. In a table, the label is the first column, or the one named 'label'."
-        )
-    if not isinstance(share, Real | None):
-        other = as_source(share, "the validation data")
-        return training, hold(read_examples(other, held=True, channels_first=axes))
-    if share is None and options.preset:
-        return training, hold(read_benchmark(options.preset, Path(str(data)), "validation"))
-    if share is None:
-        share = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= MANY)
-    return _split(training, share, options.seed)
-
-
-def _spelt_twice(counts: Counter[str]) -> tuple[str, str] | None:
-    """Two labels that are one word, but for capitals or a full stop. Codes such as Aa are not."""
-    for label in counts:
-        word = unicodedata.normalize("NFKC", label).rstrip(".")
-        if len(word) >= 3 and word.isalpha():
-            forms = {word.lower(), word.upper(), word.title()}
-            if word in forms and (others := (forms - {label}) & counts.keys()):
-                return min(others), label
-    return None
-
-
-def _are_quantities(counts: Counter[str]) -> bool:
-    """Whether the labels are many numbers that do not count off classes, most of them rare."""
-    try:
-        numbers = np.array([to_number(label) for label in counts])
-    except ValueError:
-        return False
-    is_code = not (numbers % 1).any() and np.ptp(numbers) < 2 * len(numbers)
-    are_rare = sum(count == 1 for count in counts.values()) > len(counts) / 2
-    return len(counts) >= 10 and not is_code and are_rare
-
-
-def _split(training: list[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
-    """Hold out this share of each class, but never its last example."""
-    counts = Counter(str(example.label) for example in training)
-    spare = {label: min(count - 1, round(count * share)) for label, count in counts.items()}
-    parts: tuple[list[Example], list[Example]] = [], []
-    for row in np.random.default_rng(seed).permutation(len(training)):
-        spare[label := str(training[row].label)] -= 1
-        parts[spare[label] >= 0].append(training[row])
-    return parts
+    with fitting(options):
+        # Only a stack writes checkpoints, so a folder with a model and none may hold a bank.
+        out = options.out if options.resume else None
+        has_bank = out and (out / CONFIG).exists() and not (out / CHECKPOINT).exists()
+        resumes_stack = out and not has_bank and has_checkpoint(out)
+        training = read_training(options)
+        suits_bank = len(training) < _ENOUGH_FOR_A_STACK and not training[0].sample_rate
+        is_open = options.method == "auto" and not for_stack and not resumes_stack
+        if options.method == "bank" and resumes_stack:
+            raise SpirulaError(f"Cannot resume {out} as a bank: it holds a stack's checkpoint.")
+        if options.method == "bank" or (is_open and suits_bank):
+            return fit_bank(*hold_out(training, options, 0), options)
+        usual = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= MANY)
+        return fit_stack(*hold_out(training, options, usual), options)

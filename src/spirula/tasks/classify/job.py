@@ -12,9 +12,9 @@ _WIDEST_MATRIX = 40
 @dataclass(kw_only=True)
 class _Axes:
     channels_first: bool = False
-    """An .npz file's x is (examples, channels, time). By default, the model's channels tell."""
+    """Read a 3-D array as (examples, channels, time). By default, the model's channels tell."""
     channels_last: bool = False
-    """It is (examples, time, channels)."""
+    """Read a 3-D array as (examples, time, channels)."""
 
 
 @dataclass(kw_only=True)
@@ -34,7 +34,7 @@ class EvalClassify(_Axes, Eval):
 @dataclass(kw_only=True)
 class RunClassify(_Axes, Run):
     raw: Literal["f32le", "s16le"] | None = None
-    """Pipes carry interleaved samples in this format, not rows of text."""
+    """Read and write pipes as interleaved samples in this format, not as rows of text."""
 
 
 JOB = Job(

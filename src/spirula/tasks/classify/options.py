@@ -1,19 +1,21 @@
 """The options of `fit classify`, which are also its flags."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from tyro.conf import Positional
 
 from spirula.errors import (
     check_between,
+    check_choice,
     check_count,
     check_number,
     check_probability,
 )
 from spirula.training.options import Data, Settings, StackTraining
 
+Method = Literal["auto", "bank", "stack"]
 Benchmark = Literal[
     "listops", "text", "retrieval", "image", "pathfinder", "path-x", "speech-commands"
 ]
@@ -47,53 +49,78 @@ PRESETS[None] = {  # the rest depends on the data
 }
 
 
+_FOR_BOTH_METHODS = {
+    *("data", "method", "causal", "validation", "frame", "channels_first", "channels_last"),
+    *("out", "seed", "device", "resume", "track", "quiet"),
+}
+
+
 @dataclass
 class FitClassify(StackTraining):
     """Learn to label whole sequences or recordings."""
 
+    everyday = "causal", "method", "validation"
+
     data: Positional[Data]
-    """A table, a .ts or .npz file, or a folder or zip of audio with a sub-folder a class."""
+    """The labelled sequences: a table, a .ts or .npz file, or a folder or zip of audio with a
+    sub-folder for each class."""
     causal: bool = False
-    """Read only the past, so that the model gives a running answer on a stream."""
+    """Read only the past, so that the model can give a running answer on a stream."""
     validation: float | Path | None = None
-    """A share of the examples, or other data, that picks the best weights. By default 5%, or none
-    of fewer than 1,000 examples; the last weights are then kept."""
+    """Validate on this share of the examples, or on this other data. By default, a stack holds out
+    5% of 1,000 or more examples to pick its best weights, and a bank holds out none."""
     preset: Benchmark | None = None
-    """One of the RTF paper's settings. The data is then that benchmark's folder."""
+    """Use the RTF paper's settings for this benchmark. The data is then the benchmark's folder."""
     frame: int | None = None
-    """Samples that make one step. By default 1 if causal; otherwise 2 ms of audio, or the
-    power of two that leaves 256 to 511 steps."""
+    """The number of samples that the model reads as one step. The default is 1, except that a
+    bidirectional stack takes 2 ms of audio, or the power of two that leaves 256 to 511 steps."""
     num_a: int | None = None
-    """Distinct denominators in a layer. By default, one for each channel."""
+    """The number of distinct denominators in a layer. By default each channel has its own."""
     norm: Literal["batch", "layer"] | None = None
-    """The blocks' norm."""
+    """The kind of normalisation in each block."""
     prenorm: bool | None = None
-    """Whether it comes before the filters, or after the sum."""
+    """Whether each block normalises before its filters. Otherwise it normalises its sum."""
     init: Literal["zeros", "xavier", "montel", "long"] | None = None
-    """How the filters start. long is zeros, with a quarter of them given a long memory."""
+    """How the filters are initialised. With long, they start as zeros, except that a quarter of
+    them get a long memory."""
     crop: float | None = None
-    """Up to this share of each training sequence is cut off its ends at random."""
+    """Cut up to this share off the ends of each training sequence, at random."""
     gain: float | None = None
-    """Training sequences are made up to this many decibels louder or softer. By default 12 for
-    audio, and otherwise 0."""
+    """Make each training sequence up to this many decibels louder or softer, at random. The
+    default is 12 for audio, and otherwise 0."""
     smoothing: float | None = None
-    """The share of each label that is spread over all classes."""
+    """The label smoothing, which is the share of each label that is spread over all classes."""
     warmup: float | None = None
-    """The share of the run in which the rate rises."""
+    """The share of the training in which the learning rate rises."""
     filter_learning_rate: float | None = None
-    """The filters' own rate."""
+    """A separate learning rate for the filters."""
     filter_weight_decay: float | None = None
-    """The filters' own decay."""
+    """A separate weight decay for the filters."""
     channels_first: bool = False
-    """An .npz file's x is (examples, channels, time), as in aeon and sktime."""
+    """Read a 3-D array as (examples, channels, time), as in aeon and sktime."""
     channels_last: bool = False
-    """It is (examples, time, channels), even with more channels than steps."""
+    """Read a 3-D array as (examples, time, channels), even with more channels than steps."""
+    method: Method = "auto"
+    """A bank is many fixed filters under a ridge classifier, and fits in seconds. A stack is RTF
+    blocks that are trained by gradient descent. With auto, a stack is taken for audio, for 5,000
+    examples or more, and if you set an option of its training or size, such as steps."""
+
+    def stack_options(self) -> list[str]:
+        """Return the names of the options that are set, and that only a stack can follow."""
+        return [
+            field.name
+            for field in fields(self)
+            if field.name not in _FOR_BOTH_METHODS
+            and getattr(self, field.name) != field.default
+            and (field.name, self.method) != ("width", "bank")
+        ]
 
     def with_preset(self) -> Self:
         return self.filled_from(PRESETS, self.preset)
 
     def check(self) -> None:
         super().check()
+        check_choice("method", self.method, get_args(Method))
         for name in ("crop", "smoothing", "warmup"):
             check_probability(name, getattr(self, name) or 0)
         if isinstance(self.validation, int | float):

@@ -63,7 +63,7 @@ def build(
     check_step_size(layers * (2 * options.width + 4 * order), values, options.device)
     model = Classifier(
         256 if first.ndim == 1 else first.shape[1],
-        sorted({str(example.label) for example in training}, key=_naturally),
+        labels_of(training),
         tokens=first.ndim == 1,
         frame=frame,
         state_size=order,
@@ -77,15 +77,26 @@ def build(
     for layer in model.modules():
         if isinstance(layer, RTF) and options.init == "long":
             layer.start_with_long_memory(every=4)
-    if model.scaling is not None:
-        some = training[:: 1 + int(lengths.sum()) * model.inputs // _SAMPLES_FOR_SCALING]
-        alike = [e.parts[0] for e in some if e.parts[0].shape[1] == model.inputs]
-        frames = [
-            np.pad(x, ((0, -len(x) % frame), (0, 0)), "edge").reshape(-1, model.inputs * frame)
-            for x in alike
-        ]
-        model.scaling.fit(torch.from_numpy(np.concatenate(frames, dtype=np.float64)))
+    fit_scaling(model, training)
     return model
+
+
+def fit_scaling(model: Classifier, training: list[Example]) -> None:
+    """Give each input zero mean and unit spread, over the training data or a sample of it."""
+    if model.scaling is None:
+        return
+    frame, steps = model.frame, sum(len(example.parts[0]) for example in training)
+    some = training[:: 1 + steps * model.inputs // _SAMPLES_FOR_SCALING]
+    alike = [e.parts[0] for e in some if e.parts[0].shape[1] == model.inputs]
+    frames = [
+        np.pad(x, ((0, -len(x) % frame), (0, 0)), "edge").reshape(-1, model.inputs * frame)
+        for x in alike
+    ]
+    model.scaling.fit(torch.from_numpy(np.concatenate(frames, dtype=np.float64)))
+
+
+def labels_of(training: list[Example]) -> list[str]:
+    return sorted({str(example.label) for example in training}, key=_naturally)
 
 
 def _naturally(label: str) -> tuple[list[Any], str]:

@@ -1,6 +1,6 @@
 """Using a classifier on files: scoring it, and writing its labels."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from spirula.data.sequences import TABLES, Example, read_examples
 from spirula.data.sequences.benchmarks import read_benchmark
 from spirula.errors import SpirulaError
 from spirula.files import PIPE
-from spirula.models import Classifier
+from spirula.layers.base import device_of
+from spirula.models import BankClassifier, Classifier
 from spirula.models.folder import Location, open_as
 from spirula.stream import Stream
 
@@ -31,9 +32,17 @@ def evaluate_classifier(
     channels_first: bool = False,
     channels_last: bool = False,
 ) -> dict[str, Any]:
-    """The accuracy, the loss, and the confusion matrix: a row for each true label.
+    """Score a classifier on labelled sequences.
 
-    `channels_first` or `channels_last` gives the axes of an array, if its shape does not.
+    Args:
+        model: A `Classifier`, or its folder.
+        data: A file or folder as for `fit_classifier`, or a pair of sequences and their labels.
+        channels_first: Whether a 3-D array is (examples, channels, time).
+        channels_last: Whether it is (examples, time, channels). By default, its shape tells.
+
+    Returns:
+        A dictionary of the "accuracy", the mean cross-entropy "loss", the number of "examples",
+        the "labels", and the "confusion" matrix, which has a row for each true label.
     """
     model, axes = open_as(Classifier, model).eval(), axis_order(channels_first, channels_last)
     confusion, loss = score(model, _read(model, as_source(data), True, axes))
@@ -86,10 +95,22 @@ def run_classifier(
     channels_first: bool = False,
     channels_last: bool = False,
 ) -> int:
-    """Write each sequence's label and probabilities to `out`. Returns the rows written.
+    """Write each sequence's label, and the probability of each class, to a table.
 
-    From "-" to "-", a causal model reads one endless sequence, as rows of text or as `raw` samples,
-    and answers each step with the probabilities so far.
+    From "-" to "-", a causal model reads one endless sequence from standard input, and answers
+    each step with the probabilities so far.
+
+    Args:
+        model: A `Classifier`, or its folder.
+        data: A file or folder as for `fit_classifier`, which needs no labels, or "-".
+        out: A new .csv or .tsv file, or "-".
+        raw: The format of the samples in a pipe, "f32le" or "s16le". By default it carries text.
+        overwrite: Whether to replace `out` if it exists.
+        channels_first: Whether a 3-D array is (examples, channels, time).
+        channels_last: Whether it is (examples, time, channels). By default, its shape tells.
+
+    Returns:
+        The number of rows written.
     """
     model, is_pipe = open_as(Classifier, model).eval(), [str(end) == "-" for end in (data, out)]
     if all(is_pipe):
@@ -183,25 +204,28 @@ def score(model: Classifier, examples: Iterable[Example]) -> tuple[NDArray[np.in
 
 @torch.no_grad()
 def predict(
-    model: Classifier, examples: Iterable[Example]
+    model: Classifier, examples: Iterable[Example], method: Callable[..., Tensor] | None = None
 ) -> Iterator[tuple[list[Example], Tensor]]:
-    """Runs of examples, in order, and their logits. Like lengths go through the model together."""
+    """Runs of examples, in order, and their logits, or what another method of the model gives.
+
+    Like lengths go through the model together.
+    """
     budget = 1 + _BATCH_VALUES * model.frame // max(model.width, model.inputs)
-    for group in _runs(examples, budget * _BATCHES_SORTED):
+    # A bank's features take as much memory as so many steps do.
+    least = model.bank.head.in_features // model.width if isinstance(model, BankClassifier) else 1
+    for group in _runs(examples, budget * _BATCHES_SORTED, least):
         longest = max(group, key=_size)
         check_memory(
             longest.where, 32 * _size(longest) * _BATCH_VALUES / budget, "cut it, or stream it"
         )
         order = sorted(range(len(group)), key=lambda place: _size(group[place]))
-        batches = _runs((group[place] for place in order), budget)
-        logits = torch.cat(
-            [model.logits(*collate(model, _parts(batch))).cpu() for batch in batches]
-        )
-        logits = logits[torch.tensor(order).argsort()].float()
-        if len(faults := (~logits.isfinite().all(1)).nonzero()):
+        batches = _runs((group[place] for place in order), budget, least)
+        results = [(method or model.logits)(*collate(model, _parts(x))).cpu() for x in batches]
+        rows = torch.cat(results)[torch.tensor(order).argsort()].float()
+        if len(faults := (~rows.sum(1).isfinite()).nonzero()):
             where = group[int(faults[0])].where
             raise SpirulaError(f"{where} is far beyond the model's range, and it overflows.")
-        yield group, logits
+        yield group, rows
 
 
 def collate(model: Classifier, parts: Sequence[NDArray[Any]]) -> tuple[Tensor, Tensor | None]:
@@ -213,7 +237,7 @@ def collate(model: Classifier, parts: Sequence[NDArray[Any]]) -> tuple[Tensor, T
         row[: len(part)] = part
     is_even = min(lengths) == max(lengths)
     return torch.from_numpy(x).to(
-        model.head.weight.device, non_blocking=True
+        device_of(model), non_blocking=True
     ), None if is_even else torch.tensor(lengths)
 
 
@@ -225,12 +249,12 @@ def _size(example: Example) -> int:
     return len(example.parts) * max(map(len, example.parts))
 
 
-def _runs(examples: Iterable[Example], budget: int) -> Iterator[list[Example]]:
+def _runs(examples: Iterable[Example], budget: int, least: int) -> Iterator[list[Example]]:
     """As many at a time as fit the budget of steps, once padded."""
     run: list[Example] = []
     longest = 0
     for example in examples:
-        longest = max(longest, _size(example))
+        longest = max(longest, _size(example), least)
         if run and longest * (len(run) + 1) > budget:
             yield run
             run, longest = [], _size(example)
