@@ -54,7 +54,9 @@ def mnist_as_sequences(source: Path, target: Path) -> None:
     np.savez(target / "train.npz", x=np.concatenate(copies), y=np.tile(y, COPIES))
 
 
-def main(name: Name, data: Path, /, out: Path, seeds: int = 1, resume: bool = False) -> None:
+def main(
+    name: Name, data: Path, /, out: Path, seeds: int = 1, resume: bool = False, device: str = "auto"
+) -> None:
     """Args:
     data: a folder with the sub-folders ucr, fsdd (train.zip, test.zip) and mnist (IDX files).
     """
@@ -68,7 +70,7 @@ def main(name: Name, data: Path, /, out: Path, seeds: int = 1, resume: bool = Fa
         train, test = (data / "ucr" / f"{name}_{part}.ts" for part in ("TRAIN", "TEST"))
     accuracies, start = [], time.monotonic()
     for seed in range(seeds):
-        given = {"out": out / f"seed-{seed}", "seed": seed, "resume": resume}
+        given = {"out": out / f"seed-{seed}", "seed": seed, "resume": resume, "device": device}
         options = FitClassify(train, validation=validation, **given, **SETTINGS.get(name, {}))
         accuracies.append(evaluate_classifier(fit_classifier(options), test)["accuracy"])
     seconds = round((time.monotonic() - start) / seeds)

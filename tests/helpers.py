@@ -115,3 +115,13 @@ class LivePipe:
 
     def read1(self, _):
         return self.unread.pop(0) if self.unread else b""
+
+
+def fitted_bank(inputs=2, **options):
+    """A narrow bank, fitted to three classes of tones."""
+    from spirula.tasks import fit_classifier
+
+    random, labels = np.random.default_rng(0), np.arange(18) % 3
+    phases = np.arange(40)[:, None] * (0.2 + 0.5 * labels[:, None, None])
+    x = np.sin(phases + random.uniform(0, 6, (18, 1, inputs))) + random.normal(0, 0.3, phases.shape)
+    return fit_classifier(x, labels, method="bank", width=32, quiet=True, **options)

@@ -27,7 +27,7 @@ U = 100 + 20 * RANDOM.normal(size=(900, 1))
 Y = 5 + np.convolve(U[:, 0] - 100, [0.5, 0.3, 0.2])[:900]
 LABELS = np.array([10, 9, -1] * 6, np.int8)  # as text, they sort in another order
 X = RANDOM.normal(size=(18, 16)) + 4 * (np.arange(18) % 3)[:, None]
-SMALL = {"steps": 25, "width": 16, "blocks": 1, "learning_rate": 0.05, "options": {"crop": 0.0}}
+SMALL = {"width": 32, "options": {"method": "bank"}}
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,15 @@ import itertools
 
 import pytest
 import torch
-from helpers import TOLERANCE, assert_near, plant_model, random_masks, trained, unstable_rtf
+from helpers import (
+    TOLERANCE,
+    assert_near,
+    fitted_bank,
+    plant_model,
+    random_masks,
+    trained,
+    unstable_rtf,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -66,6 +74,7 @@ MODELS = {
     "mean": lambda: RunningMean(11),
     "classifier": lambda: classifier(3, norm="batch"),
     "classifier with norms after": lambda: classifier(2, frame=2, norm="layer", prenorm=False),
+    "classifier on a bank": lambda: fitted_bank(causal=True),
     "classifier of tokens": lambda: classifier(TOKENS, tokens=True),
     "language": lambda: trained(LanguageModel(TOKENS, width=6, blocks=2, state_size=3, context=20)),
     "plant": plant_model,

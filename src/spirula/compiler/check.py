@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,16 @@ Advance = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 ROWS = 2
 _SPLIT = 1, 1, 5, 30, 1, 11  # and then the rest
 _LONGEST = 1024
+
+
+def check_last_step(model: nn.Module, trace: Trace, run: Advance, time: int) -> None:
+    """Refuse unless `run`, on `ROWS` whole sequences of this length, ends as the model does."""
+    inputs = _draw(model, replace(trace, time=time))
+    found = run([port.flatten(x, time) for x, port in zip(inputs, trace.inputs, strict=True)])
+    expected = _forward(model, trace, inputs)
+    ends = ([y[:, -1] for y in ys] for ys in (found, expected))
+    if (error := _error(*ends)) > 1e-4 and error > 10 * _rounding(model, trace, inputs, expected):
+        raise TraceError(f"its loops differ from forward by {error:.1g} of its output")
 
 
 def check(model: nn.Module, trace: Trace, advance: Advance, block: int | None = None) -> None:

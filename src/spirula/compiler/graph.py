@@ -1,7 +1,8 @@
 """A frozen model as causal steps on values of (batch, time, width).
 
 A node's fields are its weights and sizes. It declares what it remembers in `state`, which is all
-zeros at rest and has that layout in every target.
+zeros at rest and has that layout in every target. Only `Reverse` and `Bank` read the future, and
+only a graph that labels whole sequences holds them.
 """
 
 import math
@@ -222,6 +223,29 @@ class Recurrent(Node):
     @property
     def state(self) -> dict[str, Memory]:
         return {"hidden": Memory(self.start.shape, self.dtype)}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Reverse(Node):
+    """Its input from the last step to the first. It needs a whole sequence in one call."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Bank(Node):
+    """A linear head on `ops.pooled_bank`. It reads a whole sequence, and fills its last step."""
+
+    sections: Array
+    curve: Array
+    kernels: Array
+    ramps: Array
+    intervals: int
+    backward: int
+    weight: Array  # (width, features)
+    bias: Array
+
+    @property
+    def state(self) -> dict[str, Memory]:
+        return {"features": Memory(self.weight.shape[1:], self.dtype)}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -20,6 +20,8 @@ class SequenceClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     """A scikit-learn classifier of whole sequences, such as sensor traces or sounds.
 
     A parameter that is None follows from the data, as it does in `spirula.tasks.fit_classifier`.
+    A small set gets a bank of fixed filters. Setting `steps`, `minutes`, `width`, `blocks`,
+    `state_size` or `learning_rate` selects a stack that is trained by gradient descent instead.
 
     Args:
         causal: Whether the model reads only the past, so that it can label a live stream.
@@ -49,7 +51,7 @@ class SequenceClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         >>> from spirula.estimators import SequenceClassifier
         >>> y = np.array(["low", "high"] * 10)
         >>> x = np.random.default_rng(0).normal(size=(20, 30)) + 5 * (y == "high")[:, None]
-        >>> SequenceClassifier(steps=15).fit(x, y).predict(x[:2]).tolist()
+        >>> SequenceClassifier().fit(x, y).predict(x[:2]).tolist()
         ['low', 'high']
     """
 

@@ -1,6 +1,7 @@
 """A wide bank of fixed rational filters, pooled over time, under a linear head."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spirula import ops
@@ -73,8 +74,9 @@ class FilterBank(Composite):
 
     def label(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Return the head's output (batch, outputs) for whole sequences (batch, time, channels)."""
-        features = ops.cast(self.features(x, lengths), self.head.weight.dtype)
-        return ops.cast(self.head(features), x.dtype)
+        # In float32, so long a sum would depend on the other rows of the batch.
+        given = self.features(x, lengths), self.head.weight, self.head.bias
+        return ops.cast(F.linear(*map(ops.widen, given)), x.dtype)
 
     def check_streamable(self) -> None:
         if self.bidirectional:

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from spirula.compiler import passes
-from spirula.compiler.check import ROWS, Advance, check
+from spirula.compiler.check import ROWS, Advance, check, check_last_step
 from spirula.compiler.graph import Graph
-from spirula.compiler.loops.machine import ANY_MACHINE
-from spirula.compiler.targets.c import Interface, check_supported, to_c, to_lv2
+from spirula.compiler.loops.machine import ANY_MACHINE, WHOLE_SEQUENCES
+from spirula.compiler.targets.c import Facts, Interface, check_supported, to_c, to_labeller, to_lv2
 from spirula.compiler.targets.cpu import Program
-from spirula.compiler.tracing import Trace, TraceError, trace
+from spirula.compiler.tracing import Trace, TraceError, trace, trace_whole
 from spirula.errors import SpirulaError, check_count, check_number, require
 from spirula.files import atomic_path, claim_folder
 from spirula.layers import AttentionBlock
@@ -45,7 +45,8 @@ def export_c(
     """Write a model as a C99 source file and its header. This needs no compiler.
 
     For amp.c, the header declares `amp_state`, `amp_reset` and `amp_process`. The last one reads
-    and writes arrays of shape (frames, channels).
+    and writes arrays of shape (frames, channels). A bidirectional classifier has no stream, so for
+    ecg.c its header declares `ecg_label` instead, which labels one whole sequence of any length.
 
     Args:
         model: A module whose state has a fixed size, or the folder of a saved model.
@@ -67,8 +68,14 @@ def export_c(
     with ExitStack() as stack:
         paths = source.with_suffix(".h"), source
         temporaries = [stack.enter_context(atomic_path(path, overwrite)) for path in paths]
-        graph, interface = _for_c(model, source.stem, example, sample_rate)
-        for temporary, text in zip(temporaries, to_c(graph, interface).values(), strict=True):
+        found = open_as(nn.Module, model)
+        if labeller := _labeller(found):
+            graph, interface = _for_labels(labeller, source.stem, sample_rate)
+            texts = to_labeller(graph, interface, labeller.frame)
+        else:
+            graph, interface = _for_c(found, source.stem, example, sample_rate)
+            texts = to_c(graph, interface)
+        for temporary, text in zip(temporaries, texts.values(), strict=True):
             temporary.write_text(text, encoding="ascii")
     return graph_notes(graph)[0]
 
@@ -157,7 +164,8 @@ def export_onnx(
         if sum(len(constant.raw_data) for constant in proto.graph.initializer) > _LARGEST_FILE:
             raise SpirulaError("Cannot export this model: it passes ONNX's limit of 2 GiB.")
         check(module, traced, _evaluated(proto, traced), block)
-        facts = {name: getattr(module, name) for name in _METADATA.get(type(module), ())}
+        names = [x for kind, own in _METADATA.items() if isinstance(module, kind) for x in own]
+        facts = {name: getattr(module, name) for name in names}
         set_model_props(proto, {name: json.dumps(value) for name, value in facts.items() if value})
         temporary.write_bytes(proto.SerializeToString())
     return graph_notes(graph)[0]
@@ -165,6 +173,11 @@ def export_onnx(
 
 def _bounded(model: nn.Module) -> nn.Module:
     """The part that streams. A policy's attention need see no further than its longest trial."""
+    if _labeller(model):
+        raise SpirulaError(
+            "A bidirectional classifier reads the future, so it exports only to a .c file, which "
+            "labels whole sequences. For this format, fit it with --causal."
+        )
     module = sequence_model(model)
     if isinstance(policy := unwrap(model), Policy):
         module = copy.deepcopy(module)
@@ -179,21 +192,52 @@ def _for_c(
 ) -> tuple[Graph, Interface]:
     """The loops that will be printed are checked here, as LLVM compiles them."""
     whole = open_as(nn.Module, model)
-    module, facts = _bounded(whole), facts_of(unwrap(whole))
+    module, facts = _bounded(whole), _facts(unwrap(whole), sample_rate)
+    traced = trace(module, example)
+
+    def verify(graph: Graph) -> None:
+        check(module, traced, Program(graph, ROWS, ANY_MACHINE))
+
+    return _narrowest(traced, verify, stem, facts)
+
+
+def _labeller(model: nn.Module) -> Classifier | None:
+    """The model, if it is a classifier that needs whole sequences."""
+    module = unwrap(model)
+    return module if isinstance(module, Classifier) and module.bidirectional else None
+
+
+def _for_labels(model: Classifier, stem: str, sample_rate: float | None) -> tuple[Graph, Interface]:
+    if model.pairs:
+        raise SpirulaError("Cannot export a classifier of pairs: C labels one sequence at a time.")
+    traced, machine = trace_whole(model), WHOLE_SEQUENCES
+
+    def verify(graph: Graph) -> None:
+        check_last_step(model, traced, Program(graph, ROWS, machine), machine.steps)
+
+    return _narrowest(traced, verify, stem, _facts(model, sample_rate))
+
+
+def _facts(model: nn.Module, sample_rate: float | None) -> Facts:
+    facts = facts_of(model)
     if sample_rate is not None:
         check_number("sample_rate", sample_rate, 0)
         if facts.sample_rate and abs(facts.sample_rate / sample_rate - 1) > 1e-6:
             raise SpirulaError(f"This model runs at {facts.sample_rate:g} Hz, not {sample_rate:g}.")
         facts.sample_rate = sample_rate
-    traced = trace(module, example)
+    return facts
+
+
+def _narrowest(
+    traced: Trace, verify: Callable[[Graph], None], stem: str, facts: Facts
+) -> tuple[Graph, Interface]:
+    """The graph in float32 if that passes `verify`, and otherwise in the model's own types."""
     interface = Interface(stem, traced.inputs, [port for port in traced.outputs if port], facts)
     check_supported(traced.graph)
     try:
-        graph = passes.narrow_safe_filters(passes.in_float32(traced.graph))
-        check(module, traced, Program(graph, ROWS, ANY_MACHINE))
+        verify(graph := passes.narrow_safe_filters(passes.in_float32(traced.graph)))
     except TraceError:
-        graph = passes.narrow_safe_filters(traced.graph)
-        check(module, traced, Program(graph, ROWS, ANY_MACHINE))
+        verify(graph := passes.narrow_safe_filters(traced.graph))
     facts.notes += graph_notes(graph)
     return graph, interface
 

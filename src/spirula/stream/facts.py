@@ -13,6 +13,8 @@ def facts_of(model: nn.Module) -> Facts:
         rate = model.sample_rate or (1 / model.time_step if model.time_step else None)
         inputs = _each(model.inputs, model.in_channels)
         return Facts(inputs, _each(model.targets, model.out_channels), rate, max(0, -model.delay))
+    if isinstance(model, Classifier) and model.bidirectional:
+        return Facts((), list(map(str, model.labels)), model.sample_rate)
     if isinstance(model, Classifier):
         notes = ["The outputs are each label's logit, for all that was read since the reset."]
         if model.frame > 1:

@@ -70,6 +70,7 @@ class Machine(NamedTuple):
 
 THIS_MACHINE = Machine(HOST.vector_bytes, HOST.registers, 96)
 ANY_MACHINE = Machine(None, 16, 32)
+WHOLE_SEQUENCES = Machine(None, 16, 80)  # in C, a whole sequence goes through each call instead
 
 
 class Routine(ABC, Generic[Kind]):

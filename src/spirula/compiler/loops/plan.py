@@ -19,7 +19,7 @@ from spirula.compiler.graph import (
     Node,
     Select,
 )
-from spirula.compiler.loops import attention, feedback, filters, linear, recurrent, stepwise
+from spirula.compiler.loops import attention, feedback, filters, linear, recurrent, stepwise, whole
 from spirula.compiler.loops.machine import Machine, Routine, View, padded
 from spirula.compiler.passes import before_widening
 from spirula.ops.codegen import Kernel, Type, type_of
@@ -36,6 +36,8 @@ ROUTINES: dict[type[Node], type[Routine[Any]]] = {
     nodes.Mean: filters.MeanRoutine,
     nodes.Recurrent: recurrent.RecurrentRoutine,
     nodes.Attention: attention.AttentionRoutine,
+    nodes.Reverse: whole.ReverseRoutine,
+    nodes.Bank: whole.BankRoutine,
 }
 _LONGEST_FUSED = 48  # operations
 _WIDEST_FUSED = 64  # channels; beside a wider product, a pass over its outputs costs nothing

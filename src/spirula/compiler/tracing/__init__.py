@@ -32,7 +32,7 @@ from spirula.errors import SpirulaError
 from spirula.layers.base import device_of
 from spirula.layers.wrappers import stand_in
 
-__all__ = ["Port", "Trace", "TraceError", "retrace", "trace"]
+__all__ = ["Port", "Trace", "TraceError", "retrace", "trace", "trace_whole"]
 
 _FIRST, _SECOND = (2, 13), (3, 18)  # rows and steps
 _LONGEST_TRIED = 2**17
@@ -77,6 +77,11 @@ def trace(model: nn.Module, example: Any = None) -> Trace:
     return first
 
 
+def trace_whole(model: nn.Module) -> Trace:
+    """The graph of a classifier, which may read the future, for whole sequences."""
+    return _record(model, next(iter(guess_ports(model))), *_FIRST, whole=True)
+
+
 def retrace(model: nn.Module, like: Trace) -> Trace:
     """The graph of a model that takes the same inputs as an earlier one."""
     return _record(model, like.inputs, like.rows, like.time)
@@ -113,9 +118,15 @@ def _first_trace(model: nn.Module, example: Any) -> Trace:
     ) from (errors[0] if errors else None)
 
 
-def _record(model: nn.Module, ports: list[Port], rows: int, time: int) -> Trace:
+def _record(
+    model: nn.Module, ports: list[Port], rows: int, time: int, whole: bool = False
+) -> Trace:
     active, model = Recording(), stand_in(model)
-    uses, device, noise = layers.prepare(model), device_of(model), torch.Generator().manual_seed(0)
+    uses, device, noise = (
+        layers.prepare(model, whole),
+        device_of(model),
+        torch.Generator().manual_seed(0),
+    )
     build, inputs, given = active.build, [], []
     for port in ports:
         dtype = torch.float64 if port.dtype.is_floating_point else graph_type(port.dtype)

@@ -10,10 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from spirula.compiler.builder import Builder, frozen, graph_type
-from spirula.compiler.graph import Attention, Chunked, Convolution, Feedback, Filter, Mean, Node
+from spirula.compiler.graph import (
+    Attention,
+    Bank,
+    Chunked,
+    Convolution,
+    Delay,
+    Feedback,
+    Filter,
+    Mean,
+    Node,
+    Reverse,
+)
 from spirula.compiler.tracing.signals import Signal, UnstreamableError, in_order
 from spirula.compiler.tracing.tensor import Traced, example_of, recording, spoil
 from spirula.layers import RTF, AttentionBlock, Composite, Layer, RunningMean
+from spirula.layers.bank import FilterBank
 from spirula.layers.fixed import FeedbackLoop, FixedFilter
 from spirula.layers.wrappers import stand_in
 
@@ -29,11 +41,6 @@ class Use(NamedTuple):
 
 
 def _rtf(layer: RTF, build: Builder, x: Node) -> Node:
-    if layer.bidirectional:
-        raise UnstreamableError(
-            "is bidirectional, so it reads the future. Build it with bidirectional=False, or fit a "
-            "classifier with --causal"
-        )
     b, a = (frozen(part, torch.float64) for part in layer.coefficients())
     unstable = layer.unstable_channels().numpy(force=True).nonzero()[0]
     b[unstable] = a[unstable] = 0
@@ -47,6 +54,33 @@ def _rtf(layer: RTF, build: Builder, x: Node) -> Node:
     places = np.arange(x.width)
     places[unstable] = x.width + np.arange(len(unstable))
     return build.select(build.concat([y, convolved]), places)
+
+
+def _both_ways(layer: RTF, build: Builder, x: Node) -> Node:
+    if len(unstable := layer.unstable_channels().nonzero()):
+        raise UnstreamableError(
+            f"has {len(unstable)} unstable filters, which have no usable recurrence. "
+            'Train with constraint="stable"'
+        )
+    b, a = (frozen(part, torch.float64) for part in layer.coefficients())
+    (b, b_back), (a, a_back) = np.split(b, 2), np.split(np.ascontiguousarray(a[:, 1:]), 2)
+    # The backward filters start at the next step.
+    ahead = build.add(Filter, build.add(Delay, build.add(Reverse, x), steps=1), b=b_back, a=a_back)
+    return build.map("add", build.add(Reverse, ahead), build.add(Filter, x, b=b, a=a))
+
+
+def _bank(layer: FilterBank, build: Builder, x: Node) -> Node:
+    weights = {**layer.weights()._asdict(), "weight": layer.head.weight, "bias": layer.head.bias}
+    arrays = {name: frozen(values, x.dtype) for name, values in weights.items()}
+    sizes = {"width": layer.outputs, "intervals": layer.intervals, "backward": layer.backward}
+    return build.add(Bank, x, **arrays, **sizes)
+
+
+def _reads_ahead(layer: Layer, build: Builder, x: Node) -> Node:
+    raise UnstreamableError(
+        "is bidirectional, so it reads the future. Build it with bidirectional=False, or fit a "
+        "classifier with --causal"
+    )
 
 
 def _fixed(layer: FixedFilter, build: Builder, x: Node) -> Node:
@@ -106,16 +140,28 @@ def _noting(layer: Layer, own: Callable[..., Tensor], uses: list[Use], *given: A
     return y
 
 
-def prepare(model: nn.Module) -> list[Use]:
-    """Make a model's stand-in traceable. The result will list each layer's nodes, by use."""
+def _is_ours(module: nn.Module) -> bool:
+    """Whether it is a layer whose arithmetic is Spirula's own."""
+    return isinstance(module, Layer) and type(module)._forward.__module__.startswith("spirula.")
+
+
+def prepare(model: nn.Module, whole: bool = False) -> list[Use]:
+    """Make a model's stand-in traceable. The result will list each layer's nodes, by use.
+
+    Only for `whole` sequences may a layer read the future.
+    """
     uses: list[Use] = []
     for module in model.modules():
         patches = vars(module)
-        if isinstance(module, Layer) and not isinstance(module, Composite):
-            if not type(module)._forward.__module__.startswith("spirula."):
+        rule: Rule
+        if _is_ours(module) and isinstance(module, RTF | FilterBank) and module.bidirectional:
+            rule = (_both_ways if isinstance(module, RTF) else _bank) if whole else _reads_ahead
+            patches["_forward"] = partial(_as_node, module, rule, module._forward)
+        elif isinstance(module, Layer) and not isinstance(module, Composite):
+            if not _is_ours(module):
                 patches["_forward"] = partial(_as_node, module, _chunked, module._forward)
             elif isinstance(module, RTF | RunningMean):
-                rule: Rule = _rtf if isinstance(module, RTF) else _mean
+                rule = _rtf if isinstance(module, RTF) else _mean
                 patches["_forward"] = partial(_as_node, module, rule, module._forward)
             elif isinstance(module, FixedFilter | FeedbackLoop):
                 rule = _fixed if isinstance(module, FixedFilter) else _loop

@@ -69,6 +69,19 @@ PRELUDE = """\
 #define LESSER_FLOATS(type, bits, a, b) __builtin_ia32_minps(a, b)
 #define GREATER_FLOATS(type, bits, a, b) __builtin_ia32_maxps(a, b)
 #endif
+
+/* A loop over sqrtf would have to set errno, one lane at a time. */
+#if LANES > 1 && defined(__clang__)
+#if __has_builtin(__builtin_elementwise_sqrt)
+#define VECTOR_ROOT_FLOATS __builtin_elementwise_sqrt
+#endif
+#elif LANES == 16
+#define VECTOR_ROOT_FLOATS(x) __builtin_ia32_sqrtps512_mask(x, x, -1, 4)
+#elif LANES == 8
+#define VECTOR_ROOT_FLOATS __builtin_ia32_sqrtps256
+#elif LANES == 4 && defined(__SSE2__)
+#define VECTOR_ROOT_FLOATS __builtin_ia32_sqrtps
+#endif
 """
 
 SCALARS = {
@@ -93,9 +106,10 @@ _FOR_VECTORS = {
     "maximum": "{T} maximum_{T}({T} a, {T} b) {{ return GREATER{X}({T}, {M}, a, b); }}",
     "abs": "{T} abs_{T}({T} x) {{\n#if LANES > 1\n"
     "    return ({T})(({M})x & INT{B}_MAX);\n#else\n    return fabs{f}(x);\n#endif\n}}",
-    "sqrt": "{T} sqrt_{T}({T} x) {{\n    {E} lanes[{N}];\n    memcpy(lanes, &x, sizeof x);\n"
+    "sqrt": "{T} sqrt_{T}({T} x) {{\n#ifdef VECTOR_ROOT{X}\n    return VECTOR_ROOT{X}(x);\n#else\n"
+    "    {E} lanes[{N}];\n    memcpy(lanes, &x, sizeof x);\n"
     "    for (int i = 0; i < {N}; i++) lanes[i] = sqrt{f}(lanes[i]);\n"
-    "    memcpy(&x, lanes, sizeof x);\n    return x;\n}}",
+    "    memcpy(&x, lanes, sizeof x);\n    return x;\n#endif\n}}",
     "sum": "{E} sum_{T}({T} x) {{\n    {E} lanes[{N}];\n    memcpy(lanes, &x, sizeof x);\n"
     "    for (int half = {N} / 2; half; half /= 2)\n"
     "        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];\n    return lanes[0];\n}}",

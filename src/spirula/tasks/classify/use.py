@@ -87,7 +87,7 @@ def predict_classifier(
 
 def run_classifier(
     model: nn.Module | Location,
-    data: Location,
+    data: Any,
     out: Location,
     *,
     raw: pipes.Raw | None = None,
@@ -102,7 +102,7 @@ def run_classifier(
 
     Args:
         model: A `Classifier`, or its folder.
-        data: A file or folder as for `fit_classifier`, which needs no labels, or "-".
+        data: Sequences in any form that `fit_classifier` takes, or "-". They need no labels.
         out: A new .csv or .tsv file, or "-".
         raw: The format of the samples in a pipe, "f32le" or "s16le". By default it carries text.
         overwrite: Whether to replace `out` if it exists.
@@ -112,18 +112,26 @@ def run_classifier(
     Returns:
         The number of rows written.
     """
-    model, is_pipe = open_as(Classifier, model).eval(), [str(end) == "-" for end in (data, out)]
+    model, is_pipe = (
+        open_as(Classifier, model).eval(),
+        [isinstance(end, str | Path) and str(end) == "-" for end in (data, out)],
+    )
     if all(is_pipe):
         return writers.write_pipe(pipes.standard("stdout"), _running_answers(model, raw), None)
     if any(is_pipe) or raw:
         raise SpirulaError("A classifier runs from a file to a file, or from a pipe to a pipe.")
-    examples = _read(model, Path(data), False, axis_order(channels_first, channels_last))
+    source = as_source(data)
+    examples = _read(model, source, False, axis_order(channels_first, channels_last))
     answers = (
         ([str(example.name) for example in group], logits.softmax(1).numpy())
         for group, logits in predict(model, examples)
     )
     return write_predictions(
-        Path(out), model.labels, answers, overwrite=overwrite, source=Path(data)
+        Path(out),
+        model.labels,
+        answers,
+        overwrite=overwrite,
+        source=source if isinstance(source, Path) else None,
     )
 
 

@@ -3,5 +3,6 @@
 from spirula.compiler.targets.c.interface import Facts, Interface
 from spirula.compiler.targets.c.lv2 import to_lv2
 from spirula.compiler.targets.c.source import check_supported, to_c
+from spirula.compiler.targets.c.whole import to_labeller
 
-__all__ = ["Facts", "Interface", "check_supported", "to_c", "to_lv2"]
+__all__ = ["Facts", "Interface", "check_supported", "to_c", "to_labeller", "to_lv2"]

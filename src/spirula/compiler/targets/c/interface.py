@@ -84,8 +84,8 @@ class Interface:
         notes = "\n".join(textwrap.fill(note, 97) for note in facts.notes)
         channels = [
             *(f"#define {x.macro} {x.width} /* {_meaning(x)} */" for x in ports),
-            *_names(f"{self.prefix}_INPUT_NAMES", facts.input_names),
-            *_names(f"{self.prefix}_OUTPUT_NAMES", facts.output_names),
+            *name_list(f"{self.prefix}_INPUT_NAMES", facts.input_names),
+            *name_list(f"{self.prefix}_OUTPUT_NAMES", facts.output_names),
         ]
         process = wrapped(f"void {self.name}_process({self.parameters}, size_t frames);", 0)
         return self.fill(
@@ -107,7 +107,7 @@ def _meaning(channel: Channel) -> str:
     return f"{kind} in a frame of `{channel.name}`"
 
 
-def _names(macro: str, names: Sequence[str]) -> list[str]:
+def name_list(macro: str, names: Sequence[str]) -> list[str]:
     listed = "".join(f"    {string(name)}, \\\n" for name in names)
     return [f"#define {macro} {{ \\\n{listed}}}"] if names else []
 

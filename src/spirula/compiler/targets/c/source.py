@@ -9,7 +9,7 @@ import numpy as np
 from spirula.compiler import graph as nodes
 from spirula.compiler.graph import Array, Graph, no_form, rest_state
 from spirula.compiler.loops.attention import QUERIES
-from spirula.compiler.loops.machine import ANY_MACHINE, View
+from spirula.compiler.loops.machine import ANY_MACHINE, Machine, View
 from spirula.compiler.loops.plan import (
     Argument,
     Call,
@@ -26,8 +26,8 @@ from spirula.ops.codegen import Kernel, Type, c
 from spirula.ops.codegen.c_helpers import PRELUDE, SCALARS, Helpers
 
 _MOST_WEIGHT_BYTES = 1 << 28  # their text is four times that, and compilers need more still
-_LINE = 64  # bytes, which the widest vectors are aligned to
-_STACK_BYTES = 4096
+LINE = 64  # bytes, which the widest vectors are aligned to
+STACK_BYTES = 4096
 _MOST_INLINED = 64  # calls
 
 
@@ -45,23 +45,23 @@ def check_supported(graph: Graph) -> None:
 
 def to_c(graph: Graph, interface: Interface) -> dict[str, str]:
     """The text of the header and of the source, by their file names."""
-    writer = _Writer(graph, interface)
+    writer = Writer(graph, interface)
     return {f"{interface.stem}.h": writer.header(), f"{interface.stem}.c": writer.source()}
 
 
-def _element(values: Array) -> Type:
+def element_of(values: Array) -> Type:
     return Type("float" if values.dtype.kind == "f" else "int", 8 * values.itemsize)
 
 
-def _spelled(type: Type) -> str:
+def c_type(type: Type) -> str:
     return SCALARS[type.kind, type.bits]
 
 
-class _Writer:
-    def __init__(self, graph: Graph, interface: Interface) -> None:
+class Writer:
+    def __init__(self, graph: Graph, interface: Interface, machine: Machine = ANY_MACHINE) -> None:
         self._interface, self._ports = interface, interface.inputs + interface.outputs
         views = [View(x.type, x.width, 0 if x.port.is_held else x.width) for x in self._ports]
-        self._plan = plan = Plan(graph, ANY_MACHINE, views)
+        self._plan = plan = Plan(graph, machine, views)
         self._helpers, self._functions = Helpers(), dict[Kernel, str]()
         self._name_weights(graph)
         rest = rest_state(graph, 1)
@@ -88,7 +88,7 @@ class _Writer:
         return lengths
 
     def _reserve(self, type: Type, length: int) -> int:
-        start, lanes = self._work.get(type, 0), _LINE // type.size
+        start, lanes = self._work.get(type, 0), LINE // type.size
         self._work[type] = start + -(-length // lanes) * lanes
         return start
 
@@ -104,35 +104,36 @@ class _Writer:
             for key, values in arrays.items():
                 name = stem if key == kind else f"{stem}_{key}"
                 found = self._constants.setdefault(
-                    (_element(values), values.tobytes()), (name, values)
+                    (element_of(values), values.tobytes()), (name, values)
                 )
                 self._weights[-1].append(found[0])
 
     def _fields(self) -> list[tuple[str, Type, int]]:
         """In an order that keeps each array aligned, with nothing between them."""
         kept = (item for arrays in self._memories.values() for item in arrays.items())
-        fields = [(name, _element(x), x.size) for name, x in kept]
+        fields = [(name, element_of(x), x.size) for name, x in kept]
         fields += [
-            (_work(type), type, size + _LINE // type.size) for type, size in self._work.items()
+            (_work(type), type, size + LINE // type.size) for type, size in self._work.items()
         ]
-        return sorted(fields, key=lambda x: (x[1].size * x[2] % _LINE != 0, -x[1].size))
+        return sorted(fields, key=lambda x: (x[1].size * x[2] % LINE != 0, -x[1].size))
+
+    def _weight_bytes(self) -> int:
+        return sum(values.nbytes for _, values in self._constants.values())
 
     def header(self) -> str:
         fields = self._fields()
-        lines = [f"{_spelled(type)} {name}[{size}];" for name, type, size in fields]
+        lines = [f"{c_type(type)} {name}[{size}];" for name, type, size in fields]
         size, widest = sum(t.size * n for _, t, n in fields), max(t.size for _, t, _ in fields)
         held = sum(4 * x.width for x in self._ports if x.port.is_held)
-        weights = sum(values.nbytes for _, values in self._constants.values())
         return self._interface.header(
             lines,
             state_bytes=-(-size // widest) * widest,
-            weight_bytes=weights,
-            stack_bytes=_STACK_BYTES + held,
+            weight_bytes=self._weight_bytes(),
+            stack_bytes=STACK_BYTES + held,
         )
 
     def source(self) -> str:
-        name, stem = self._interface.name, self._interface.stem
-        advance = self._advance()
+        stem, entries = self._interface.stem, self._entry_points()
         kernels = [
             c.function(kernel, own, self._helpers, "KERNEL")
             for kernel, own in self._functions.items()
@@ -146,12 +147,18 @@ class _Writer:
                 *kernels,
                 *(_array(name, values) for name, values in self._constants.values()),
                 _ALIGNING,
-                advance,
-                self._process(),
-                f"void {name}_reset({name}_state *state) {{ memset(state, 0, sizeof *state); }}",
-                f"size_t {name}_state_size(void) {{ return sizeof({name}_state); }}\n",
+                *entries,
             ]
         )
+
+    def _entry_points(self) -> list[str]:
+        name = self._interface.name
+        return [
+            self._advance(),
+            self._process(),
+            f"void {name}_reset({name}_state *state) {{ memset(state, 0, sizeof *state); }}",
+            f"size_t {name}_state_size(void) {{ return sizeof({name}_state); }}\n",
+        ]
 
     def _advance(self) -> str:
         lines = [
@@ -159,7 +166,7 @@ class _Writer:
             *c.wrapped(f"KERNEL void advance({self._interface.parameters}, ptrdiff_t steps) {{", 0),
         ]
         for type in self._work:
-            work, spelled = _work(type), _spelled(type)
+            work, spelled = _work(type), c_type(type)
             lines.append(f"    {spelled} *{work} = ({spelled} *)aligned(state->{work});")
         for call in self._plan.calls:
             arguments = ", ".join(x for one in call.arguments for x in self._arguments(one, call))
@@ -228,16 +235,16 @@ _INLINING = """\
 #endif"""
 _ALIGNING = f"""\
 /* Working memory holds nothing between calls, so it may start wherever it is aligned. */
-static inline void *aligned(void *p) {{ return (char *)p + (0 - (uintptr_t)p) % {_LINE}; }}"""
+static inline void *aligned(void *p) {{ return (char *)p + (0 - (uintptr_t)p) % {LINE}; }}"""
 
 
 def _work(type: Type) -> str:
-    return _spelled(type).removesuffix("_t") + "_work"
+    return c_type(type).removesuffix("_t") + "_work"
 
 
 def _array(name: str, values: Array) -> str:
-    type, flat = _element(values), values.ravel()
+    type, flat = element_of(values), values.ravel()
     numbers = [c.literal(number, type) if number else "0" for number in flat]
     rows = (", ".join(numbers[start : start + 6]) for start in range(0, len(numbers), 6))
     body = textwrap.indent(",\n".join(rows), "    ")
-    return f"static const {_spelled(type)} {name}[{len(flat)}] ALIGNED = {{\n{body}\n}};"
+    return f"static const {c_type(type)} {name}[{len(flat)}] ALIGNED = {{\n{body}\n}};"
