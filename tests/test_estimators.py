@@ -12,7 +12,6 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, TimeSeriesSplit, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -27,7 +26,7 @@ U = 100 + 20 * RANDOM.normal(size=(900, 1))
 Y = 5 + np.convolve(U[:, 0] - 100, [0.5, 0.3, 0.2])[:900]
 LABELS = np.array([10, 9, -1] * 6, np.int8)  # as text, they sort in another order
 X = RANDOM.normal(size=(18, 16)) + 4 * (np.arange(18) % 3)[:, None]
-SMALL = {"width": 32, "options": {"method": "bank"}}
+SMALL = {"method": "bank", "width": 32}
 
 
 @pytest.fixture(scope="module")
@@ -102,13 +101,16 @@ def test_labels_keep_their_type_and_order_and_the_model_streams(classifier):
     np.testing.assert_allclose(streamed, probabilities[0], atol=1e-4)
 
 
-def test_fits_in_threads_repeat_and_leave_no_trace(classifier, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "settings", [SMALL, {"steps": 8, "width": 8, "blocks": 1}], ids=["bank", "stack"]
+)
+def test_fits_in_threads_repeat_and_leave_no_trace(settings, tmp_path, monkeypatch):
     def generators():
         legacy = np.random.get_state()  # noqa: NPY002
         return pickle.dumps([legacy, random.getstate(), torch.get_rng_state().numpy()])
 
     def probabilities(seed):
-        return clone(classifier).set_params(random_state=seed).fit(X, LABELS).predict_proba(X)
+        return SequenceClassifier(**settings, random_state=seed).fit(X, LABELS).predict_proba(X)
 
     monkeypatch.chdir(tmp_path)
     before = generators()
@@ -118,7 +120,7 @@ def test_fits_in_threads_repeat_and_leave_no_trace(classifier, tmp_path, monkeyp
         splits = TimeSeriesSplit(2)
         pipeline = make_pipeline(StandardScaler(), SignalRegressor(steps=1))
         assert cross_val_score(pipeline, U, Y, cv=splits, n_jobs=2).min() > 0.95
-    np.testing.assert_array_equal(same, classifier.predict_proba(X))
+    np.testing.assert_array_equal(same, probabilities(0))
     assert not np.array_equal(same, other)
     assert not np.array_equal(same, fresh)
     assert generators() == before

@@ -20,14 +20,16 @@ class SequenceClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     """A scikit-learn classifier of whole sequences, such as sensor traces or sounds.
 
     A parameter that is None follows from the data, as it does in `spirula.tasks.fit_classifier`.
-    A small set gets a bank of fixed filters. Setting `steps`, `minutes`, `width`, `blocks`,
-    `state_size` or `learning_rate` selects a stack that is trained by gradient descent instead.
+    By default, a small set gets a bank of fixed filters. Setting `steps`, `minutes`, `width`,
+    `blocks`, `state_size` or `learning_rate` selects a stack unless `method` says otherwise.
 
     Args:
+        method: "bank" for fixed filters under a ridge classifier, "stack" for RTF blocks that are
+            trained by gradient descent, or "auto".
         causal: Whether the model reads only the past, so that it can label a live stream.
         steps: The number of training steps.
         minutes: The training time, in the place of `steps`. The result is then not reproducible.
-        width: The number of channels in each block.
+        width: The number of channels in each block of a stack, or the size of a bank.
         blocks: The number of residual blocks.
         state_size: The order of each filter.
         learning_rate: The peak learning rate.
@@ -58,6 +60,7 @@ class SequenceClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def __init__(
         self,
         *,
+        method: str = "auto",
         causal: bool = False,
         steps: int | None = None,
         minutes: float | None = None,
@@ -72,7 +75,7 @@ class SequenceClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         verbose: bool = False,
         random_state: Any = 0,
     ) -> None:
-        self.causal, self.steps, self.minutes = causal, steps, minutes
+        self.method, self.causal, self.steps, self.minutes = method, causal, steps, minutes
         self.width, self.blocks, self.state_size = width, blocks, state_size
         self.learning_rate, self.channels_first = learning_rate, channels_first
         self.audio_rate, self.options, self.device = audio_rate, options, device
