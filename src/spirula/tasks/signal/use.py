@@ -90,7 +90,7 @@ def predict_signal(
     readers = (dataclasses.replace(whole, parts=[part]) for part in whole.parts)
     outputs = [np.concatenate(list(_record_answers(simulation, reader))) for reader in readers]
     inputs = data.samples if isinstance(data, Audio) else data
-    shape = () if is_frame(inputs) else getattr(inputs, "shape", ())
+    shape: Any = () if is_frame(inputs) else getattr(inputs, "shape", ())
     if len(shape) == 3 or (len(shape) == 2 and reading.get("stacked") == "runs"):
         runs = shape[0] if len(shape) == 3 else min(shape)
         return np.concatenate(outputs).reshape(runs, -1, model.out_channels)
