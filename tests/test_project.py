@@ -70,12 +70,7 @@ def test_what_is_imported_is_declared():
     texts = (path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     pattern = re.compile(r"^ *(?:import (\w+)|from (\w+)[\w.]* import )", re.MULTILINE)
     imported = {a or b for text in texts for a, b in pattern.findall(text)}
-    others = {
-        "spirula",
-        "PIL",
-        "sklearn",
-        "triton",
-    }  # two have other names, and torch brings Triton
+    others = {"spirula", "PIL", "sklearn", "triton"}  # two have other names; torch brings Triton
     assert not imported - sys.stdlib_module_names - others - declared.keys()
 
 
