@@ -71,7 +71,7 @@ class FewShotModel(EpisodeModel):
     an example's vector and then its label, one-hot, or zeros for a query. The model streams.
 
     Args:
-        embedding: A module from examples (batch, *example_shape) to vectors (batch, features).
+        embedding: A module from examples `(batch, *example_shape)` to vectors (batch, features).
         snail: A SNAIL with `features + ways` input channels and `ways` output channels.
         example_shape: (channels, size, size) for images, and (features,) for ready-made vectors.
         posed_features: The size of the embedding's output, if it tells an image's eight rotations
