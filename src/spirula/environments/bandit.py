@@ -35,7 +35,7 @@ class Bandit(Environment):
     def start(self, rng: ShardedRNG) -> Array:
         self._rng, self._left, self._rows = rng, self.horizon, np.arange(len(rng))
         self._chances = rng.uniform(self.arms)
-        self._gaps = self._chances.max(1, keepdims=True) - self._chances
+        self._gaps: Array = self._chances.max(1, keepdims=True) - self._chances
         return np.zeros((len(rng), 0))
 
     def step(self, actions: Array) -> Outcome:

@@ -152,11 +152,13 @@ class PolicyTask:
         bonus: float = self.options.entropy * (1 - done)
         if not floor or spaces.numbers:
             return bonus
-        entropy = -_mean(rollout.log_probabilities, real := _is_real(rollout))
-        most: Tensor | float = float(np.log(spaces.choices).sum())
-        if rollout.barred.shape[2]:
-            counts = ((~rollout.barred[..., part]).sum(2) for part in spaces.choice_slices)
-            most = _mean(torch.stack([*counts]).log().sum(0), real)
+        real, allowed = _is_real(rollout), ~rollout.barred
+        counts = (
+            allowed[..., part].sum(2) if allowed.shape[2] else real * 0 + n
+            for part, n in zip(spaces.choice_slices, spaces.choices, strict=True)
+        )
+        most = _mean(torch.stack([*counts]).log().sum(0), real)
+        entropy = -_mean(rollout.log_probabilities, real)
         shortfall = ((floor - entropy / (most + 1e-8)) / _FLOOR_RAMP).clamp(0, 1)
         return bonus + _FLOOR_BONUS * (1 - done) * shortfall
 

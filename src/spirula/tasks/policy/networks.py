@@ -26,6 +26,7 @@ from spirula.training.checkpoint import CHECKPOINT
 _TALLY = re.compile(r"tally\s*\(\s*([0-9]{1,9})\s*\)", re.IGNORECASE)
 _MOST_TALLIES = 1024  # for pairs of a state and an action
 _WIDEST_TALLY = 1024
+_PLAIN_CRITIC = "linear(16) tc(8) mlp(16)"  # beside an actor that is only a tally
 
 
 def build_policy(
@@ -59,6 +60,8 @@ def build_policy(
     else:
         actor = snail(inputs, spaces.actions, stack)
     halved = re.sub(r"(?<=\()\s*\d+", lambda size: str(math.ceil(int(size[0]) / 2)), stack)
+    if tally and not others:
+        halved = _PLAIN_CRITIC
     critic = snail(inputs + hint_size(environment, informed), 1, options.critic_stack or halved)
     given = [(name, getattr(options, name)) for name in sizes_of(options.environment)]
     sizes = [(name, size) for name, size in given if size is not None]

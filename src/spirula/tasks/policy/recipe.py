@@ -13,6 +13,7 @@ from spirula.training.checkpoint import last_recipe
 from spirula.training.options import Settings
 
 _SURVEY_SEED = 2**43  # no step of training has it
+_NARROWEST_DEFAULT = 256  # values that a default network keeps for each step
 _MOST_TALLIED = 128  # actions; each has its own copy of the tally's network in a stream
 _CHEAPLY_TALLIED = 16  # actions; with more, a tally would cost more than the rest of the stack
 
@@ -33,7 +34,9 @@ class Survey(NamedTuple):
 def survey(environment: Environment, options: FitPolicy) -> Survey:
     spaces, trials = environment.spaces, _trials_for(environment, environment.horizon)
     trials = min(trials, options.trials or trials)
-    check_step_size(0, trials * environment.horizon * 3 * spaces.token_size, options.device)
+    # A fit that is far too large is refused now, and not after these trials.
+    least = 3 * spaces.token_size + (0 if options.stack else _NARROWEST_DEFAULT)
+    check_step_size(0, trials * environment.horizon * least, options.device)
     rng, seen = ShardedRNG(np.random.default_rng(_SURVEY_SEED), trials, slice(None)), []
     player = play_randomly(environment, rng)
 
