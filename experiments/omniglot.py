@@ -11,16 +11,19 @@ import tyro
 
 from spirula.data.classes import Classes, read_classes
 from spirula.tasks import fit_fewshot
+from spirula.tasks.few_shot.matcher import MatcherTask
 from spirula.tasks.few_shot.pools import Pool
 from spirula.tasks.few_shot.reading import embed_all
 from spirula.tasks.few_shot.scores import compare
 from spirula.training.checkpoint import last_figures
 
 START = time.monotonic()
+MatcherTask.validations = 5  # each one embeds 3,440 images in eight poses
 
 
 def say(text: str) -> None:
-    print(f"[{time.monotonic() - START:4.0f} s] {text}", flush=True)
+    seconds = time.monotonic() - START
+    print(f"[{seconds:.0f} s, and {time.process_time():.0f} s of CPU] {text}", flush=True)
 
 
 def read_split(data: Path, name: str, turns: bool) -> Classes:
@@ -61,9 +64,10 @@ def main(
 
     fit("embedding", embedding_share=1, minutes=embedding_minutes)
     fixed = {"embedding": str(out / "embedding"), "embedding_share": 0, "minutes": snail_minutes}
+    pool = None  # the models share their vectors too
     for blocks in temporal:
         model = fit(blocks, temporal=blocks, **fixed)
-        pool = Pool(embed_all(model, test.examples), test.counts)
+        pool = pool or Pool(embed_all(model, test.examples), test.counts)
         for ways, shots in ((5, 1), (5, 5), (20, 1), (20, 5)):
             drawn = pool.draw(np.random.default_rng(0), episodes, shots, 1, ways)
             figures = compare(model, pool, drawn)
