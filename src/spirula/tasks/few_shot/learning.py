@@ -66,8 +66,7 @@ def in_two_stages(done: float, share: float) -> float:
 
 class _Learning(ABC):
     model: InContextModel
-    metric: Metric
-    validations = 12
+    validations, metric = 12, Metric("validation_loss", better="lower")
 
     def __init__(self, model: InContextModel, source: Source, options: FitFewShot) -> None:
         self.model, self.source, self.options = model, source, options
@@ -140,7 +139,6 @@ def _checksum(pool: Pool) -> int:
 
 class LearningNumbers(_Learning):
     model: FewShotRegressor
-    metric = Metric("validation_rmse", better="lower")
 
     def __init__(self, model: FewShotRegressor, source: Source, options: FitFewShot) -> None:
         super().__init__(model, source, options)
@@ -227,15 +225,16 @@ class LearningNumbers(_Learning):
         # As in conformal prediction, few held-out tasks call for a higher quantile.
         share = min(0.93, 0.9 * (1 + 1 / len(self.source.held_out.counts)))
         model.widening.copy_(ratios.float().quantile(share, dim=0) / SPREADS_FOR_90)
-        named = {"validation_rmse": errors, "snail_rmse": answers - mean, "plain_rmse": lack}
+        named = {"rmse": errors, "snail_rmse": answers - mean, "plain_rmse": lack}
         units = model.residual_scaling.spread
         figures = {name: float((e * units).square().mean().sqrt()) for name, e in named.items()}
-        return {**figures, "trust": float(model.trust)}
+        # Where the plain fit suffices, all weights tie, but SNAIL still gives the spreads.
+        loss = figures["rmse"] + figures["snail_rmse"] / 100
+        return {"validation_loss": loss, **figures, "trust": float(model.trust)}
 
 
 class LearningLabels(_Learning):
     model: FewShotClassifier
-    metric = Metric("validation_loss", better="lower")
 
     def __init__(self, model: FewShotClassifier, source: Source, options: FitFewShot) -> None:
         super().__init__(model, source, options)
