@@ -104,6 +104,22 @@ def test_run_answers_the_rows_without_a_target_as_a_learner_does():
     assert_same(first, learner.predict([1]))
 
 
+def test_an_interrupted_fit_resumes_to_the_same_weights(monkeypatch):
+    line = f"fit fewshot known.csv --task sensor --target y --steps 4 {SMALL} --out"
+    losses = learning.LearningNumbers.losses
+
+    def interrupted(task, step):
+        if step.number == 3:
+            raise SpirulaError("The power failed.")
+        return losses(task, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(learning.LearningNumbers, "losses", interrupted)
+        assert spirula(f"{line} broken") == 1
+    assert spirula(f"{line} broken --resume") == spirula(f"{line} whole") == 0
+    torch.testing.assert_close(load("broken").state_dict(), load("whole").state_dict())
+
+
 def test_whole_tasks_are_held_out():
     write("t.csv", ["task", "x", "y"], [[n % 16, n % 16, n / 7] for n in range(160)])
     options = FitFewShot("t.csv", out="m", task="task", target="y")
