@@ -39,8 +39,10 @@ def test_a_feature_is_what_scipy_computes(weights):
         while len(taps) < bank.TAPS:
             taps.append(scipy.signal.lfilter(*delay, taps[-1]))
         y = kernels @ taps
-        counts = (y[:, None] * ramps[..., :1] + ramps[..., 1:]).clip(0, 1).reshape(-1, 40)
-        values = np.concatenate([counts, (y - bank.RIVAL * y.max(0)).clip(min=0)])
+        above = (y * ramps[:, :1] + ramps[:, 1:]).clip(0, 1)
+        one, two, three = (np.roll(above, -k, axis=0) for k in (1, 2, 3))
+        words = above * one * three, above * (1 - two) * (1 - three)
+        values = np.concatenate([*words, (y - bank.RIVAL * y.max(0)).clip(min=0)])
         means = [part.mean(1) for part in (values, *np.split(values, 4, axis=1))]
         assert_near(features[..., channel], np.sqrt(np.array(means) + bank.FLOOR), 1e-9)
 

@@ -12,7 +12,7 @@ from spirula.layers.fixed import FixedFilter
 from spirula.layers.mean import RunningMean
 from spirula.layers.plain import call_linear
 from spirula.ops.reference import bank
-from spirula.ops.reference.bank import INTERVALS, KERNELS, STATISTICS, TAPS, THRESHOLDS
+from spirula.ops.reference.bank import INTERVALS, KERNELS, STATISTICS, TAPS
 
 CHANNEL_MULTIPLE = 32  # each direction fills whole vectors
 
@@ -22,7 +22,8 @@ class FilterBank(Composite):
 
     Each channel is a stack of first-order filters: a high-pass, a nonlinear curve, a low-pass, and
     seven all-pass delays. Eight kernels weigh the eight taps of that line. The features are how
-    often each response passes three thresholds, and by how much it beats the other seven.
+    often triples of responses are on given sides of their thresholds, and by how much each
+    response beats the other seven.
 
     The output at each step is the head's answer for the sequence so far or, if the bank is
     bidirectional, for the whole sequence.
@@ -50,7 +51,7 @@ class FilterBank(Composite):
         self.high_pass, self.low_pass, self.all_pass = (FixedFilter(channels, 1) for _ in range(3))
         self.curve = _frozen(4, channels)
         self.kernels = _frozen(KERNELS, TAPS, channels)
-        self.ramps = _frozen(KERNELS, THRESHOLDS, 2, channels)
+        self.ramps = _frozen(KERNELS, 2, channels)
         self.head = nn.Linear((1 + self.intervals) * STATISTICS * channels, outputs)
         # A stream finds its first input as the running sum of the input times an impulse.
         self.difference, self.hold = FixedFilter(1, 1), FixedFilter(channels, 1)

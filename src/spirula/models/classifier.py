@@ -236,7 +236,7 @@ class BankClassifier(Classifier):
             lengths: The number of real steps in each row, of shape (batch,), if they differ.
 
         Returns:
-            Features of shape (batch, 160 * width), or (batch, 32 * width) for a causal model.
+            Features of shape (batch, 120 * width), or (batch, 24 * width) for a causal model.
         """
         x, lengths = self._steps(x, lengths)
         return self.bank.features(self.embed(x), lengths)

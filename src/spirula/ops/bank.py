@@ -9,7 +9,7 @@ from spirula.ops.dispatch import has_values, is_on_cpu
 from spirula.ops.filters import recur
 from spirula.ops.precision import working
 from spirula.ops.reference import bank as reference
-from spirula.ops.reference.bank import KERNELS, TAPS, THRESHOLDS, BankWeights
+from spirula.ops.reference.bank import KERNELS, TAPS, BankWeights
 
 
 def pooled_bank(
@@ -37,7 +37,7 @@ def pooled_bank(
             sections=(weights.sections, (3, 3, channels)),
             curve=(weights.curve, (4, channels)),
             kernels=(weights.kernels, (KERNELS, TAPS, channels)),
-            ramps=(weights.ramps, (KERNELS, THRESHOLDS, 2, channels)),
+            ramps=(weights.ramps, (KERNELS, 2, channels)),
             lengths=(lengths, (batch,)),
         )
         return kernels.pooled_bank(x, weights, lengths.long().clamp(1, time), intervals, backward)

@@ -6,7 +6,7 @@ Only sums leave it.
 
 from collections.abc import Sequence
 from functools import reduce
-from operator import add
+from operator import add, mul
 
 import torch
 from torch import Tensor
@@ -39,13 +39,14 @@ from spirula.ops.reference.bank import (
     RIVAL,
     STATISTICS,
     TAPS,
-    THRESHOLDS,
+    WORDS,
     BankWeights,
+    spell,
 )
 
 PANEL = 16  # channels, which fill the widest vector
-_BLOCK = 24  # steps
-SCRATCH = _BLOCK * (TAPS + KERNELS) * PANEL  # numbers
+_BLOCK = 16  # steps
+SCRATCH = _BLOCK * (TAPS + 2 * KERNELS) * PANEL  # numbers
 _CYCLES = 5  # for a step of one channel
 
 
@@ -57,6 +58,7 @@ class _Panel:
     ) -> None:
         self.sections, self.curve, self.kernels, self.ramps = weights
         self.taps, self.responses = scratch, scratch + _BLOCK * TAPS * lanes
+        self.above = self.responses + _BLOCK * KERNELS * lanes
         self.channels, self.lanes = channels, lanes
         self.zero = constant(0, scratch.element.vector(lanes))
 
@@ -98,18 +100,29 @@ class _Panel:
         for state in states:  # denormal numbers are slow
             state.set(where(abs(state.get()) < 1e-20, 0.0, state.get()))
 
-    def count_thresholds(self, steps: Value, sums: Pointer) -> None:
-        for k in loop(KERNELS, name="k"):
-            own = self.rows(self.kernels, k * TAPS, TAPS)
-            ramps = self.rows(self.ramps, k * (2 * THRESHOLDS), 2 * THRESHOLDS)
-            totals = [variable(self.zero, "count") for _ in range(THRESHOLDS)]
+    def respond(self, steps: Value) -> None:
+        """Two kernels share each load of the taps."""
+        for pair in loop(0, KERNELS, 2, name="k"):
+            own = [self.rows(self.kernels, (pair + i) * TAPS, TAPS) for i in range(2)]
+            ramps = [self.rows(self.ramps, (pair + i) * 2, 2) for i in range(2)]
             for t in loop(steps, name="t"):
                 line = self.kept(self.taps, t, TAPS)
-                y = reduce(add, (tap * weight for tap, weight in zip(line, own, strict=True)))
-                self.responses.store((t * KERNELS + k) * self.lanes, y)
-                for total, slope, offset in zip(totals, ramps[::2], ramps[1::2], strict=True):
-                    total += minimum(maximum(y * slope + offset, 0.0), 1.0)
-            self.add_to(sums, k * THRESHOLDS, totals)
+                for i, (weights, (slope, offset)) in enumerate(zip(own, ramps, strict=True)):
+                    y, at = (
+                        reduce(add, map(mul, line, weights)),
+                        (t * KERNELS + pair + i) * self.lanes,
+                    )
+                    self.responses.store(at, y)
+                    self.above.store(at, minimum(maximum(y * slope + offset, 0.0), 1.0))
+
+    def count_words(self, steps: Value, sums: Pointer) -> None:
+        for i, word in enumerate(WORDS):
+            totals = [variable(self.zero, "count") for _ in range(KERNELS)]
+            for t in loop(steps, name="t"):
+                truths = spell(word, self.kept(self.above, t, KERNELS))
+                for total, truth in zip(totals, truths, strict=True):
+                    total += truth
+            self.add_to(sums, i * KERNELS, totals)
 
     def count_wins(self, steps: Value, sums: Pointer) -> None:
         totals = [variable(self.zero, "margin") for _ in range(KERNELS)]
@@ -118,7 +131,7 @@ class _Panel:
             bar = reduce(maximum, ys) * RIVAL
             for total, y in zip(totals, ys, strict=True):
                 total += maximum(self.zero, y - bar)  # in this order, NaN comes through
-        self.add_to(sums, KERNELS * THRESHOLDS, totals)
+        self.add_to(sums, KERNELS * len(WORDS), totals)
 
 
 def pool(
@@ -138,7 +151,8 @@ def pool(
             for start in loop(steps * piece // pieces, stop, _BLOCK, name="start"):
                 count = minimum(stop - start, _BLOCK)
                 panel.fill_taps(x + start * stride, stride, count, first, states)
-                panel.count_thresholds(count, sums)
+                panel.respond(count)
+                panel.count_words(count, sums)
                 panel.count_wins(count, sums)
         counts = [steps * (i + 1) // pieces - steps * i // pieces for i in range(intervals)]
         shares = [1.0 / maximum(count, 1).to(x.element) for count in (steps, *counts)]

@@ -4,13 +4,16 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-TAPS, KERNELS, THRESHOLDS, INTERVALS = 8, 8, 3, 4
-STATISTICS = KERNELS * (THRESHOLDS + 1)  # of one channel
+Word = dict[int, bool]  # for a few kernels, whether each response is above its threshold
+
+TAPS, KERNELS, INTERVALS = 8, 8, 4
+WORDS = {0: True, 1: True, 3: True}, {0: True, 2: False, 3: False}
+STATISTICS = KERNELS * (len(WORDS) + 1)  # of one channel
 RIVAL = 0.9  # a response scores where it exceeds this share of the largest one
 FLOOR = 1e-4  # under each square root, whose slope at zero would amplify rounding errors
 
@@ -23,7 +26,7 @@ class BankWeights(NamedTuple):
     sections: Tensor  # (3, 3, channels): b0, b1 and a1 of the high-pass, low-pass and all-pass
     curve: Tensor  # (4, channels): level, linear, rectified and compression
     kernels: Tensor  # (KERNELS, TAPS, channels)
-    ramps: Tensor  # (KERNELS, THRESHOLDS, 2, channels): the slope and offset of a soft threshold
+    ramps: Tensor  # (KERNELS, 2, channels): the slope and offset of a soft threshold
 
 
 def taps(x: Tensor, first: Tensor, curve: Tensor, apply: Filter) -> list[Tensor]:
@@ -48,14 +51,24 @@ def responses(line: Sequence[Tensor], kernels: Tensor) -> list[Tensor]:
     return [functools.reduce(operator.add, map(operator.mul, line, kernel)) for kernel in kernels]
 
 
+def spell(word: Word, above: Sequence[Any]) -> list[Any]:
+    """A word's soft truth, from each kernel onward. `above` is 1 where a response is high."""
+    sides = {True: above, False: [1.0 - bit for bit in above] if False in word.values() else []}
+    return [
+        functools.reduce(operator.mul, (sides[high][(k + i) % KERNELS] for i, high in word.items()))
+        for k in range(KERNELS)
+    ]
+
+
 def statistics(line: Sequence[Tensor], kernels: Tensor, ramps: Tensor) -> Iterator[Tensor]:
-    """Whether each response is past each threshold, and then by how much it beats the others.
+    """Whether the responses spell each word, and then by how much each beats the others.
 
     Both are continuous, so that a rounding error cannot flip a count.
     """
     ys = responses(line, kernels)
-    for y, own in zip(ys, ramps, strict=True):
-        yield from ((y * slope + offset).clamp(0, 1) for slope, offset in own)
+    above = [(y * slope + offset).clamp(0, 1) for y, (slope, offset) in zip(ys, ramps, strict=True)]
+    for word in WORDS:
+        yield from spell(word, above)
     bar = RIVAL * functools.reduce(torch.maximum, ys)
     yield from ((y - bar).clamp(min=0) for y in ys)
 

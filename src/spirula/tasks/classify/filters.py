@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spirula.models import BankClassifier
 from spirula.ops.reference import bank
-from spirula.ops.reference.bank import KERNELS, TAPS, THRESHOLDS
+from spirula.ops.reference.bank import KERNELS, TAPS
 
 
 class View(NamedTuple):
@@ -36,7 +36,7 @@ VIEWS = (
 BANDS = 8  # of scales
 _LONGEST_DELAY = 1024  # steps between taps, beyond which float32 cannot hold a pole
 _SMOOTHING = 0.4  # the low-pass filter's time constant, in delays
-_TAILS, _SOFTNESS = 3.0, 0.05  # thresholds lie at quantiles expit(±_TAILS), and span this share
+_TAILS, _SOFTNESS = 2.5, 0.6  # of a threshold's place and half its span, as logits of quantiles
 _SEQUENCES, _STEPS, _POINTS = 48, 1 << 16, 2048  # that the thresholds are read from
 _MOST_MIXED = 8  # inputs of one channel
 
@@ -154,14 +154,10 @@ def _nonzero(size: Tensor) -> Tensor:
 
 
 def _draw_ramps(y: Tensor, random: np.random.Generator) -> Tensor:
-    """(THRESHOLDS, 2, width) for responses (points, width). Each counts its rarer side."""
-    ordered, ramps = torch.from_numpy(np.sort(y.numpy(), axis=0)), []
-    for third in range(THRESHOLDS):
-        place = (third + random.random(y.shape[1])) / THRESHOLDS * 2 - 1
-        low, high = (
-            _quantiles(ordered, expit(_TAILS * (place + side * 2 * _SOFTNESS))) + side * 1e-3
-            for side in (-1, 1)
-        )
-        is_upper = torch.from_numpy(place > 0)
-        ramps.append(torch.stack([is_upper * 2.0 - 1, (-low).where(is_upper, high)]) / (high - low))
-    return torch.stack(ramps)
+    """The slope and offset (2, width) of a soft threshold on responses (points, width)."""
+    ordered, place = torch.from_numpy(np.sort(y.numpy(), axis=0)), random.uniform(-1, 1, y.shape[1])
+    low, high = (
+        _quantiles(ordered, expit(_TAILS * place + side * _SOFTNESS)) + side * 1e-3
+        for side in (-1, 1)
+    )
+    return torch.stack([torch.ones_like(low), -low]) / (high - low)
