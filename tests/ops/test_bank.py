@@ -29,16 +29,16 @@ def test_the_kernel_agrees_with_the_reference(weights, dtype, intervals, backwar
 def test_a_feature_is_what_scipy_computes(weights):
     x = torch.randn(1, 40, 32, dtype=torch.float64)
     features = ops.pooled_bank(x, weights, None, 4, 16)[0]
-    for channel, order in ((5, 1), (22, -1)):
+    for channel, order in ((7, 1), (20, -1), (21, -1)):
         sections, curve, kernels, ramps = (w[..., channel].double().numpy() for w in weights)
-        high, low, delay = ((terms[:2], [1, terms[2]]) for terms in sections)
+        high, low, delay = ((terms[:3], [1, *terms[3:]]) for terms in sections)
         signal = x[0, :, channel].numpy()[::order]
         u = scipy.signal.lfilter(*high, signal - signal[0]) + curve[0] * signal[0]
         bent = (curve[1] * u + curve[2] * abs(u)) / np.sqrt(1 + curve[3] * abs(u))
         taps = [scipy.signal.lfilter(*low, bent - bent[0])]
         while len(taps) < bank.TAPS:
             taps.append(scipy.signal.lfilter(*delay, taps[-1]))
-        y = kernels @ taps
+        y = kernels @ (np.array(taps) + bent[0])
         above = (y * ramps[:, :1] + ramps[:, 1:]).clip(0, 1)
         one, two, three = (np.roll(above, -k, axis=0) for k in (1, 2, 3))
         words = above * one * three, above * (1 - two) * (1 - three)

@@ -91,3 +91,20 @@ def test_left_out_logits_are_those_of_a_fit_without_the_example(monkeypatch):
     weight = torch.linalg.solve(x.T @ x + penalty * torch.eye(30), x.T @ y)
     expected = (features[0] - features[1:].mean(0)) @ weight + y.mean(0)
     assert_near(ridge.ridge(features, targets).held_out[0], expected, 1e-4)
+
+
+def test_interleaved_quantities_are_read_side_by_side():
+    def logged(count, seed):
+        x, y = bumps(count, seed)
+        loud = 300 + 30 * np.random.default_rng(seed).normal(size=x.shape)
+        return np.stack([x, loud, -loud], axis=2).reshape(count, -1), y
+
+    model, (x, y) = fit_classifier(*logged(20, 0), quiet=True), logged(40, 1)
+    assert model.frame == 3
+    assert (predict(model, x) == y).mean() > 0.9
+
+
+def test_a_class_may_be_a_constant_level():
+    levels = np.random.default_rng(0).uniform(0, 3, 160)
+    x, y = np.repeat(levels[:, None], 20, axis=1), levels.astype(int)
+    assert (predict(fit_classifier(x[:80], y[:80], **NARROW), x[80:]) == y[80:]).mean() > 0.9

@@ -20,7 +20,7 @@ CHANNEL_MULTIPLE = 32  # each direction fills whole vectors
 class FilterBank(Composite):
     """Describes a sequence by how often, and how strongly, fixed patterns occur in it.
 
-    Each channel is a stack of first-order filters: a high-pass, a nonlinear curve, a low-pass, and
+    Each channel is a stack of rational filters: a band-pass, a nonlinear curve, a low-pass, and
     seven all-pass delays. Eight kernels weigh the eight taps of that line. The features are how
     often triples of responses are on given sides of their thresholds, and by how much each
     response beats the other seven.
@@ -48,7 +48,7 @@ class FilterBank(Composite):
             )
         self.bidirectional = bidirectional
         self.intervals, self.backward = (INTERVALS, channels // 2) if bidirectional else (0, 0)
-        self.high_pass, self.low_pass, self.all_pass = (FixedFilter(channels, 1) for _ in range(3))
+        self.band_pass, self.low_pass, self.all_pass = (FixedFilter(channels, n) for n in (2, 1, 1))
         self.curve = _frozen(4, channels)
         self.kernels = _frozen(KERNELS, TAPS, channels)
         self.ramps = _frozen(KERNELS, 2, channels)
@@ -62,11 +62,14 @@ class FilterBank(Composite):
     @property
     def sections(self) -> list[FixedFilter]:
         """The three kinds of filter, in their order of use."""
-        return [self.high_pass, self.low_pass, self.all_pass]
+        return [self.band_pass, self.low_pass, self.all_pass]
 
     def weights(self) -> ops.BankWeights:
         """Return all the weights below the head, as `ops.pooled_bank` takes them."""
-        sections = torch.stack([torch.cat([part.b, part.a], dim=1).T for part in self.sections])
+        terms = (
+            [F.pad(x, (0, 2 - part.order)) for x in (part.b, part.a)] for part in self.sections
+        )
+        sections = torch.stack([torch.cat(own, dim=1).T for own in terms])
         return ops.BankWeights(sections, self.curve, self.kernels, self.ramps)
 
     def features(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -84,7 +87,7 @@ class FilterBank(Composite):
             raise SpirulaError("A bidirectional filter bank reads the future, so it cannot stream.")
 
     def parts(self) -> list[Layer]:
-        line = [self.high_pass, self.low_pass, *[self.all_pass] * (TAPS - 1)]
+        line = [self.band_pass, self.low_pass, *[self.all_pass] * (TAPS - 1)]
         return [self.difference, self.hold, *line, self.mean]
 
     def flow(self, x: Tensor, through: Through) -> Tensor:

@@ -211,6 +211,8 @@ class BankClassifier(Classifier):
         'BankClassifier'
     """
 
+    embed: nn.Linear
+
     def __init__(
         self,
         inputs: int,

@@ -34,7 +34,7 @@ def pooled_bank(
     is_plain = has_values(x) and is_on_cpu(x, *weights) and not needs_gradient
     if is_plain and batch and lengths.all() and not (channels | backward) % kernels.PANEL:
         expect(
-            sections=(weights.sections, (3, 3, channels)),
+            sections=(weights.sections, (3, 5, channels)),
             curve=(weights.curve, (4, channels)),
             kernels=(weights.kernels, (KERNELS, TAPS, channels)),
             ramps=(weights.ramps, (KERNELS, 2, channels)),
@@ -43,8 +43,8 @@ def pooled_bank(
         return kernels.pooled_bank(x, weights, lengths.long().clamp(1, time), intervals, backward)
 
     def apply(section: int, x: Tensor) -> Tensor:
-        b, a = weights.sections[section].T.split(2, dim=1)
-        return recur(x, b, a, x.new_zeros(batch, 1, channels))[0]
+        b, a = weights.sections[section].T.split(3, dim=1)
+        return recur(x, b, a, x.new_zeros(batch, 2, channels))[0]
 
     with torch.autocast(x.device.type, enabled=False):
         return reference.pooled_bank(x, weights, lengths, intervals, backward, apply)

@@ -75,28 +75,30 @@ class _Panel:
     def fill_taps(
         self, x: Pointer, stride: Value, steps: Value, first: Value, states: Sequence[Variable]
     ) -> None:
-        terms = self.rows(self.sections, 0, 9)
+        terms = self.rows(self.sections, 0, 15)
         level, linear, rectified, compression = self.rows(self.curve, 0, 4)
 
         def bend(u: Value) -> Value:
             return (linear * u + rectified * abs(u)) / (compression * abs(u) + 1.0).sqrt()
 
-        def apply(section: int, state: Variable, u: Value) -> Value:
-            b0, b1, a1 = terms[3 * section : 3 * section + 3]
-            y = b0 * u + state.get()
-            state.set(b1 * u - a1 * y)
+        def apply(section: int, own: Sequence[Variable], u: Value) -> Value:
+            b, a = terms[5 * section :], terms[5 * section + 2 :]
+            y = b[0] * u + own[0].get()
+            for lag, state in enumerate(own, 1):
+                fed = b[lag] * u + own[lag].get() if lag < len(own) else b[lag] * u
+                state.set(fed - a[lag] * y)
             return y
 
         resting = bend(start := level * first)
         # The slow square root has a loop of its own, so that the delays need not wait for it.
         for t in loop(steps, name="t"):
-            u = apply(0, states[0], x.load(t * stride, self.lanes) - first) + start
+            u = apply(0, states[:2], x.load(t * stride, self.lanes) - first) + start
             self.taps.store(t * TAPS * self.lanes, bend(u) - resting)
         for t in loop(steps, name="t"):
             u = self.taps.load(t * TAPS * self.lanes, self.lanes)
-            for tap, state in enumerate(states[1:]):
-                u = apply(2 if tap else 1, state, u)
-                self.taps.store((t * TAPS + tap) * self.lanes, u)
+            for tap, state in enumerate(states[2:]):
+                u = apply(2 if tap else 1, [state], u)
+                self.taps.store((t * TAPS + tap) * self.lanes, u + resting)
         for state in states:  # denormal numbers are slow
             state.set(where(abs(state.get()) < 1e-20, 0.0, state.get()))
 
@@ -143,7 +145,7 @@ def pool(
 
     def run(panel: _Panel, x: Pointer, stride: Value, whole: Pointer) -> None:
         first, parts = x.load(0, lanes), whole + (size if intervals else 0)
-        states = [variable(panel.zero, "state") for _ in range(1 + TAPS)]
+        states = [variable(panel.zero, "state") for _ in range(2 + TAPS)]
         for row in loop(pieces * STATISTICS, name="row"):
             parts.store(row * channels, panel.zero)
         for piece in loop(pieces, name="piece"):

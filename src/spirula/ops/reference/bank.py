@@ -23,7 +23,8 @@ Filter = Callable[[int, Tensor], Tensor]  # applies the section with this index
 class BankWeights(NamedTuple):
     """The last axis of each is the channel."""
 
-    sections: Tensor  # (3, 3, channels): b0, b1 and a1 of the high-pass, low-pass and all-pass
+    # (3, 5, channels): b0, b1, b2, a1 and a2 of the band-pass, the low-pass and the all-pass.
+    sections: Tensor  # The last two are of first order.
     curve: Tensor  # (4, channels): level, linear, rectified and compression
     kernels: Tensor  # (KERNELS, TAPS, channels)
     ramps: Tensor  # (KERNELS, 2, channels): the slope and offset of a soft threshold
@@ -37,13 +38,13 @@ def taps(x: Tensor, first: Tensor, curve: Tensor, apply: Filter) -> list[Tensor]
     level, linear, rectified, compression = curve
 
     def bend(u: Tensor) -> Tensor:
-        return (linear * u + rectified * u.abs()) / (1 + compression * u.abs()).sqrt()
+        return torch.div(linear * u + rectified * u.abs(), (1 + compression * u.abs()).sqrt())
 
-    start = level * first
-    line = [apply(1, bend(apply(0, x - first) + start) - bend(start))]
+    resting = bend(start := level * first)
+    line = [apply(1, bend(apply(0, x - first) + start) - resting)]
     while len(line) < TAPS:
         line.append(apply(2, line[-1]))
-    return line
+    return [tap + resting for tap in line]
 
 
 def responses(line: Sequence[Tensor], kernels: Tensor) -> list[Tensor]:

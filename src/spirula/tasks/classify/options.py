@@ -72,8 +72,8 @@ class FitClassify(StackTraining):
     preset: Benchmark | None = None
     """Use the RTF paper's settings for this benchmark. The data is then the benchmark's folder."""
     frame: int | None = None
-    """The number of samples that the model reads as one step. The default is 1, except that a
-    bidirectional stack takes 2 ms of audio, or the power of two that leaves 256 to 511 steps."""
+    """The number of samples that the model reads as one step. By default it is 1 for a causal
+    model, and otherwise it follows from the length and kind of the sequences."""
     num_a: int | None = None
     """The number of distinct denominators in a layer. By default each channel has its own."""
     norm: Literal["batch", "layer"] | None = None
