@@ -52,15 +52,14 @@ def fit_bank(
         if processes.index() == 0:
             if options.out:
                 _save(model, options.out)
-            report.record(
-                [{"step": 1, "seconds": round(time.monotonic() - start, 2), **figures}], 1
-            )
+            seconds = round(time.monotonic() - start, 2)
+            report.record([{"step": 1, "seconds": seconds, **figures}], 1)
     processes.agree(None)  # the others wait for the first process to finish saving
     return model
 
 
 def _frames_to_try(training: list[Example], options: FitClassify) -> list[int]:
-    """Long sequences are read two samples a step, which halves the time and loses no accuracy.
+    """Long sequences are read two samples a step, which halves their time.
 
     Some loggers interleave several quantities in one column, so that samples differ far less at
     some lag than from their neighbours. A frame of that lag sorts them out, and is tried too.
@@ -80,12 +79,9 @@ def _build(training: list[Example], frame: int, options: FitClassify) -> BankCla
         raise SpirulaError("A bank reads single sequences of numbers, and not tokens or pairs.")
     inputs, labels, count = training[0].parts[0].shape[1], labels_of(training), len(training)
     width = options.width or _WIDTH * min(4, inputs.bit_length())
-    values = (1 + INTERVALS) * STATISTICS * width * (
-        count + 3 * _MOST_WEIGHED + 2 * len(labels)
-    ) + 8 * count**2
-    check_memory(
-        f"A bank of width {width} for {count} examples", 4 * values, "use the method stack"
-    )
+    features, rows = (1 + INTERVALS) * STATISTICS * width, count + 3 * _MOST_WEIGHED + len(labels)
+    subject = f"A bank of width {width} for {count} examples"
+    check_memory(subject, 4 * features * rows + 32 * count**2, "pass --method stack")
     with seeded(options.seed), torch.device("cpu"):
         return BankClassifier(
             inputs,

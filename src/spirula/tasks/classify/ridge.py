@@ -10,7 +10,8 @@ from torch import Tensor
 
 _PENALTIES = torch.logspace(-4, 1, 11, dtype=torch.float64, device="cpu")  # of the mean variance
 _SPREAD_FLOOR = 0.5  # of the mean spread, so that nearly constant features are not blown up
-_ROUNDS, _PRIOR = 5, 0.1
+_ROUNDS, _PRIOR = 5, 0.1  # of the evidence updates, and their pull toward equal variances
+_USUAL_SHARPNESS = 8.0  # where no example can be left out
 
 
 class Head(NamedTuple):
@@ -20,7 +21,10 @@ class Head(NamedTuple):
 
 
 def standardise(features: Tensor, families: Tensor) -> tuple[Tensor, Tensor]:
-    """Centre and scale (examples, features) in place. Returns the mean and the factor."""
+    """Centre and scale (examples, features) in place. Returns the mean and the factor.
+
+    `families` gives a group for each feature, within which spreads are comparable.
+    """
     mean = features.mean(0)
     spread = features.sub_(mean).norm(dim=0) / len(features) ** 0.5
     usual = families.bincount(spread) / families.bincount().clamp(min=1)
@@ -58,18 +62,16 @@ def relevances(
         totals = values + scale * _PENALTIES[:, None]
         misfits = (along.square().sum(1) / totals).mean(1) + 1e-30
         best = (totals.log().mean(1) + misfits.log()).argmin()
-        whitened = (vectors / totals[best].sqrt()).T.float() @ scaled
-        weights = (along / totals[best, :, None].sqrt()).T.float() @ whitened
+        whitened = (vectors / totals[best].sqrt()).T.to(features) @ scaled
+        weights = (along / totals[best, :, None].sqrt()).T.to(features) @ whitened
         found = weights.square().sum(0) * (free / float(misfits[best]))
         expected = whitened.square_().sum(0) * free
+        variances = start
         for factor, groups in zip(factors, groupings, strict=True):
-            ratio = (groups.bincount(found) + _PRIOR) / (
-                groups.bincount(expected) + _PRIOR * factor
-            )
+            ratio = groups.bincount(found) + _PRIOR
+            ratio /= groups.bincount(expected) + _PRIOR * factor
             factor *= ratio ** (len(groupings) ** -0.5)  # they move together, so each moves less
-        variances = start * torch.stack(
-            [f[g] for f, g in zip(factors, groupings, strict=True)]
-        ).prod(0)
+            variances = variances * factor[groups]
     return variances
 
 
@@ -86,7 +88,7 @@ def ridge(features: Tensor, targets: Tensor) -> Head:
 
     duals, errors = min(map(solve, _PENALTIES), key=lambda pair: float(pair[1].square().sum()))
     sharpness = _sharpness(targets - errors, targets)
-    weight = (sharpness * duals).T.float() @ features
+    weight = (sharpness * duals).T.to(features) @ features
     return Head(weight, sharpness * targets.mean(0), sharpness * (targets - errors))
 
 
@@ -98,7 +100,7 @@ def _sharpness(scores: Tensor, targets: Tensor) -> float:
     """
     has_peers = targets @ targets.sum(0) > 1
     if not has_peers.any():
-        return 4.0
+        return _USUAL_SHARPNESS
     scores, answers = scores[has_peers], targets[has_peers].argmax(1)
 
     def loss(sharpness: float) -> float:
