@@ -33,7 +33,7 @@ def rng(rows: int, seed: int = 0) -> ShardedRNG:
 
 def rollouts(snail: Any, rows: int) -> dict[str, float]:
     """The paper's policy on 100 pulls, with the bandit and the sampling in both times."""
-    options = FitPolicy("bandit", out=Path(), stack=PAPER, temporal="tc")
+    options = FitPolicy("bandit", stack=PAPER, temporal="tc")
     bandit = Bandit(100, 5)
     policy = PolicyTask(bandit, options).model
     blocks = nn.Sequential(
@@ -84,7 +84,7 @@ class Trials(VecEnv):
         self.actions = actions
 
     def step_wait(self) -> tuple[Any, ...]:
-        seen, reward, ended, over, _ = self.world.step(self.actions)
+        seen, reward, ended, over, *_ = self.world.step(self.actions)
         self.tokens = self.policy.tokens(seen, (self.tokens, self.actions), reward, ended)
         return self.reset() if over.all() else self.tokens, reward, over, [{} for _ in over]
 
@@ -148,7 +148,7 @@ def recurrent_ppo(
 
 def training(name: str, steps: int, seconds: float) -> float:
     """The lead with Adam, which is what RecurrentPPO has. Neither critic sees the hidden task."""
-    options = FitPolicy(name, out=Path(), minutes=seconds / 180, blind_critic=True, quiet=True)
+    options = FitPolicy(name, minutes=seconds / 180, blind_critic=True, quiet=True)
     task = PolicyTask(make_environment(name), options)
     theirs, parameters, curve = recurrent_ppo(task, steps, seconds)
     best = max(score for _, score in curve)
