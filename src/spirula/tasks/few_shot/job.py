@@ -16,10 +16,9 @@ class _Split:
 @dataclass(kw_only=True)
 class _Axes:
     channels_first: bool = False
-    """Read an .npz file's sequences as (examples, channels, time). By default, the model's number
-    of channels decides."""
+    """Read a 3-D array as (examples, channels, time). By default, the model's channels tell."""
     channels_last: bool = False
-    """Read an .npz file's sequences as (examples, time, channels)."""
+    """Read a 3-D array as (examples, time, channels)."""
 
 
 @dataclass(kw_only=True)
