@@ -85,7 +85,7 @@ def test_left_out_logits_are_those_of_a_fit_without_the_example(monkeypatch):
     features, targets = torch.randn(12, 30), torch.eye(3).repeat(4, 1)
     features -= features.mean(0)
     monkeypatch.setattr(ridge, "_PENALTIES", torch.tensor([0.3], dtype=torch.float64))
-    monkeypatch.setattr(ridge, "_sharpness", lambda *_: 1.0)
+    monkeypatch.setattr(ridge, "_calibrate", lambda *_: (1.0, 0.0))
     x, y = features[1:] - features[1:].mean(0), targets[1:]
     penalty = 0.3 * features.square().sum(1).mean()
     weight = torch.linalg.solve(x.T @ x + penalty * torch.eye(30), x.T @ y)

@@ -13,7 +13,9 @@ from spirula.tasks.classify.stack import fit_stack
 from spirula.training.checkpoint import CHECKPOINT, has_checkpoint
 from spirula.training.runner import fitting
 
-_ENOUGH_FOR_A_STACK, _MOST_HELD_OUT = 5000, 2000  # examples
+# A stack overtakes a bank at about so many examples, and far sooner on audio.
+_ENOUGH_SEQUENCES, _ENOUGH_RECORDINGS = 3000, 400
+_MOST_HELD_OUT = 2000  # examples
 
 
 def fit_classifier(data: Any, labels: Any = None, **settings: Any) -> Classifier:
@@ -51,11 +53,11 @@ def fit_classifier(data: Any, labels: Any = None, **settings: Any) -> Classifier
         has_bank = out and (out / CONFIG).exists() and not (out / CHECKPOINT).exists()
         resumes_stack = out and not has_bank and has_checkpoint(out)
         training = read_training(options)
-        suits_bank = len(training) < _ENOUGH_FOR_A_STACK and not training[0].sample_rate
+        enough = _ENOUGH_RECORDINGS if training[0].sample_rate else _ENOUGH_SEQUENCES
         is_open = options.method == "auto" and not for_stack and not resumes_stack
         if options.method == "bank" and resumes_stack:
             raise SpirulaError(f"Cannot resume {out} as a bank: it holds a stack's checkpoint.")
-        if options.method == "bank" or (is_open and suits_bank):
+        if options.method == "bank" or (is_open and len(training) < enough):
             return fit_bank(*hold_out(training, options, 0), options)
         usual = min(0.05, _MOST_HELD_OUT / len(training)) * (len(training) >= MANY)
         return fit_stack(*hold_out(training, options, usual), options)

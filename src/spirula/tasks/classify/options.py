@@ -102,8 +102,8 @@ class FitClassify(StackTraining):
     """Read a 3-D array as (examples, time, channels), even with more channels than steps."""
     method: Method = "auto"
     """A bank is many fixed filters under a ridge classifier, and fits in seconds. A stack is RTF
-    blocks that are trained by gradient descent. With auto, a stack is taken for audio, for 5,000
-    examples or more, and if you set an option of its training or size, such as steps."""
+    blocks that are trained by gradient descent. With auto, a stack is taken from 3,000 sequences
+    or 400 audio recordings, and if you set an option of its training or size, such as steps."""
 
     def stack_options(self) -> list[str]:
         """Return the names of the options that are set, and that only a stack can follow."""

@@ -1,16 +1,19 @@
 """A linear head in closed form: ridge regression on one-hot labels, with calibrated logits."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import scipy.optimize
 import torch
-import torch.nn.functional as F
+from numpy.typing import NDArray
+from scipy.special import log_softmax
 from torch import Tensor
 
 _PENALTIES = torch.logspace(-4, 1, 11, dtype=torch.float64, device="cpu")  # of the mean variance
 _SPREAD_FLOOR = 0.5  # of the mean spread, so that nearly constant features are not blown up
 _ROUNDS, _PRIOR = 5, 0.1  # of the evidence updates, and their pull toward equal variances
+_SHIFT_PENALTY = 2.0  # the precision of a Gaussian prior on each class's shift
 _USUAL_SHARPNESS = 8.0  # where no example can be left out
 
 
@@ -87,24 +90,33 @@ def ridge(features: Tensor, targets: Tensor) -> Head:
         return duals, duals / (squares @ inverse)[:, None]
 
     duals, errors = min(map(solve, _PENALTIES), key=lambda pair: float(pair[1].square().sum()))
-    sharpness = _sharpness(targets - errors, targets)
+    sharpness, shifts = _calibrate(targets - errors, targets)
     weight = (sharpness * duals).T.to(features) @ features
-    return Head(weight, sharpness * targets.mean(0), sharpness * (targets - errors))
+    return Head(weight, *(sharpness * x + shifts for x in (targets.mean(0), targets - errors)))
 
 
-def _sharpness(scores: Tensor, targets: Tensor) -> float:
-    """The factor that makes leave-one-out scores into logits with the lowest cross-entropy.
+def _calibrate(scores: Tensor, targets: Tensor) -> tuple[float, Tensor]:
+    """A factor, and a shift for each class, that make leave-one-out scores into logits.
 
-    As in Platt's scaling, the labels are softened by their number, so that it stays finite. The
-    only example of a class says nothing, as it cannot be right when it is left out.
+    As in Platt's scaling, the labels are softened by their number, so that the factor stays finite.
+    The only example of a class says nothing, as it cannot be right when it is left out.
     """
-    has_peers = targets @ targets.sum(0) > 1
+    classes, has_peers = targets.shape[1], targets @ targets.sum(0) > 1
     if not has_peers.any():
-        return _USUAL_SHARPNESS
-    scores, answers = scores[has_peers], targets[has_peers].argmax(1)
+        return _USUAL_SHARPNESS, scores.new_zeros(classes)
+    x, y = scores[has_peers].numpy(), targets[has_peers].numpy()
+    y = y + (1 / classes - y) / (len(y) + 2)
 
-    def loss(sharpness: float) -> float:
-        doubt = 1 / (len(answers) + 2)
-        return float(F.cross_entropy(scores * sharpness, answers, label_smoothing=doubt))
+    def loss_and_gradient(terms: NDArray[Any]) -> tuple[float, NDArray[Any]]:
+        shifts = terms[1:]
+        logs = log_softmax(x * terms[0] + shifts, axis=1)
+        gaps = np.exp(logs) - y
+        loss = _SHIFT_PENALTY * (shifts @ shifts) / 2 - (y * logs).sum()
+        return loss, np.r_[(gaps * x).sum(), gaps.sum(0) + _SHIFT_PENALTY * shifts]
 
-    return float(scipy.optimize.minimize_scalar(loss, bounds=(1, 100), method="bounded").x)
+    start, bounds = (
+        np.r_[_USUAL_SHARPNESS, np.zeros(classes)],
+        [(1, 100), *[(None, None)] * classes],
+    )
+    found = scipy.optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds).x
+    return float(found[0]), torch.from_numpy(found[1:])
