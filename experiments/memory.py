@@ -13,8 +13,9 @@ import tyro
 from torch import Tensor, nn
 from tyro.conf import Positional
 
-from spirula import RTF, Sequential, Stream, load
+from spirula import RTF, Sequential, Stream
 from spirula.layers import Norm
+from spirula.layers.base import device_of
 from spirula.layers.rtf import Constraint
 from spirula.models import Block
 from spirula.training import processes
@@ -98,12 +99,15 @@ class Task:
     def schedule(self, done: float) -> float:
         return rise_and_fall(done, power=2)
 
+    def draw(self, random: np.random.Generator, count: int) -> list[Tensor]:
+        return [part.to(device_of(self.model)) for part in self.problem.draw(random, count)]
+
     def losses(self, step: Step) -> Iterator[Tensor]:
-        x, y = map(processes.own_batch, self.problem.draw(step.random, self.problem.batch_size))
+        x, y = map(processes.own_batch, self.draw(step.random, self.problem.batch_size))
         yield self.problem.loss(self.model(x), y)
 
     def validate(self) -> dict[str, float]:
-        x, y = self.problem.draw(np.random.default_rng(VALIDATION), 2 * self.problem.batch_size)
+        x, y = self.draw(np.random.default_rng(VALIDATION), 2 * self.problem.batch_size)
         return self.problem.figures(self.model(x), y)
 
 
@@ -121,9 +125,9 @@ def main(options: Options) -> None:
     with fitting(options):
         with seeded(options.seed):
             task = Task(problem, options)
-        train(task, options)
+        model = train(task, options)
     seconds = round(time.monotonic() - start)
-    print(json.dumps({**test(problem, load(options.out)), "seconds": seconds}))
+    print(json.dumps({**test(problem, model), "seconds": seconds}))
 
 
 if __name__ == "__main__":

@@ -32,8 +32,8 @@ class Attention(nn.Module):
         qkv = ops.linear(self.normalize(x), self.project.weight, self.project.bias)
         q, k, v = qkv.unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         q, k = (
-            torch.view_as_real(torch.view_as_complex(part.unflatten(3, (-1, 2))) * turns).flatten(3)
-            for part in (q, k)
+            torch.view_as_real(torch.view_as_complex(part) * turns).flatten(3).to(v.dtype)
+            for part in (q.float().unflatten(3, (-1, 2)), k.float().unflatten(3, (-1, 2)))
         )
         read = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
         kept = ops.dropout_mask(x, self.dropout) if self.training and self.dropout else None
@@ -54,7 +54,7 @@ class Transformer(nn.Module):
             nn.init.normal_(block.mix.weight, std=0.02 * (2 * blocks) ** -0.5)
             nn.init.zeros_(block.mix.bias)
         angles = torch.arange(context)[:, None] * 1e4 ** -torch.linspace(0, 1, width // HEADS // 2)
-        self.turns = torch.polar(torch.ones_like(angles), angles)
+        self.turns = nn.Buffer(torch.polar(torch.ones_like(angles), angles), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
         x, turns = self.embed(ids), self.turns[: ids.shape[1]]
