@@ -45,6 +45,11 @@ def test_auto_is_cuda_where_there_is_one(monkeypatch):
     assert choose_device("auto") == CUDA
 
 
+def test_a_signal_is_fitted_on_the_cpu_even_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert main(arguments("signal", "model", "--steps", "1")) == 0
+
+
 def test_the_process_group_follows_the_device(monkeypatch):
     asked = []
     monkeypatch.setattr(accelerate, "PartialState", lambda cpu: asked.append(cpu))

@@ -42,7 +42,7 @@ class SignalRegressor(RegressorMixin, Estimator):  # type: ignore[misc]
         delay: The number of rows by which the target lags the input.
         audio_rate: If the signals are audio, their sample rate in hertz.
         options: Any other fields of `spirula.tasks.FitSignal`, by name.
-        device: Where to train: "cpu", "cuda", or "auto" for CUDA if it is available.
+        device: Where to train. The default is the CPU, as these models are too small for a GPU.
         verbose: Whether to show a progress bar and the validation scores.
         random_state: An integer, a NumPy generator to draw a seed from, or None for a new seed.
 
@@ -75,7 +75,7 @@ class SignalRegressor(RegressorMixin, Estimator):  # type: ignore[misc]
         delay: int | None = None,
         audio_rate: int | None = None,
         options: dict[str, Any] | None = None,
-        device: str = "auto",
+        device: str = "cpu",
         verbose: bool = False,
         random_state: Any = 0,
     ) -> None:

@@ -1,7 +1,7 @@
 """The options of `fit signal`, which are also its flags."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -66,6 +66,8 @@ class FitSignal(Training):
     """The number of rows by which the output lags the input. By default, it is estimated."""
     stacked: Literal["runs", "channels"] | None = None
     """Whether the shorter axis of a 2-D array holds runs or channels."""
+    device: str = field(default="cpu", kw_only=True)
+    """Train on this device. The default is the CPU, as these models are too small for a GPU."""
 
     def check(self) -> None:
         super().check()
