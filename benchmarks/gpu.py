@@ -5,6 +5,7 @@
 
 import argparse
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -147,7 +148,8 @@ def eager_token(model: LanguageModel, ids: Tensor) -> Call:
 
 @torch.no_grad()
 def token_row(vocabulary: int, width: int, blocks: int) -> list[object]:
-    model = LanguageModel(vocabulary, width=width, blocks=blocks, state_size=64).to(DEVICE).eval()
+    with torch.device(DEVICE):
+        model = LanguageModel(vocabulary, width=width, blocks=blocks, state_size=64).eval()
     ids = torch.ones(1, dtype=torch.int64, device=DEVICE)
     calls = {name: on(name, partial(Stream(model).step, ids)) for name in ("triton", "torch")}
     calls["eager"] = eager_token(model, ids)
@@ -159,7 +161,7 @@ def token_row(vocabulary: int, width: int, blocks: int) -> list[object]:
         float((ours - theirs).norm() / theirs.norm()),
         f"{times['triton'] / times['read']:.1f}",
     )
-    return row("replay", (1, 1), torch.int64, error, times, "eager", 5, floor)
+    return row("step", (1, 1), torch.int64, error, times, "eager", 5, floor)
 
 
 def row(
@@ -190,6 +192,7 @@ def main() -> int:
         sys.exit("There is no CUDA GPU here. `make test` runs the kernels in Triton's interpreter.")
     if not IS_REAL:
         os.environ["TRITON_INTERPRET"] = "1"
+        runpy.run_path(str(ROOT / "tests/gpu/interpreter.py"))["prepare_interpreter"]()
     status = 0
     if not options.rehearse:
         command = [sys.executable, "-m", "pytest", "-q", "-n", "8", "--tb=short", "tests/gpu"]
@@ -211,6 +214,8 @@ def main() -> int:
                 op_row, "stable_denominator", [torch.randn(count, order), torch.randn(count)], 6.0
             )
         )
+    weights = [a[:, 1:].clone(), torch.randn(width, 64), torch.randn(width)]
+    jobs.append(partial(op_row, "folded_kernel", weights, 4 * width + 64, 64, torch.float32))
     for steps in (1, 64)[: 1 if options.rehearse else 2]:
         state = torch.randn(1, 64, width, dtype=torch.float64)
         jobs.append(partial(op_row, "recur", [torch.randn(1, steps, width), b, a[:, 1:], state]))

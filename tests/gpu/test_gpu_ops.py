@@ -18,7 +18,19 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 NEEDS_TRITON = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
 BACKENDS = pytest.mark.parametrize("name", ["torch", pytest.param("triton", marks=NEEDS_TRITON)])
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 1e-2}
+CONVOLUTIONS = [
+    ((1, 1, 1), 2, False, torch.float16),
+    ((3, 97, 5), 1, True, torch.bfloat16),
+    ((2, 40, 35), 2, True, torch.float32),
+]
+if HAS_GPU:  # the interpreter is too slow for these
+    SHAPES = (20, 300, 35), (2, 1100, 2), (9, 4096, 80), (2, 4099, 130), (1, 65_536, 16)
+    CONVOLUTIONS += [
+        (shape, 1 + i % 2, i % 3 == 0, dtype)
+        for dtype in TOLERANCE
+        for i, shape in enumerate(SHAPES, dtype.itemsize // 2)
+    ]
 
 
 def randn(*shape, dtype=torch.float32):
@@ -30,16 +42,7 @@ def masks(*given):
 
 
 @BACKENDS
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize(
-    ("shape", "directions", "padded"),
-    [
-        ((1, 1, 1), 2, False),
-        ((3, 97, 5), 1, True),
-        ((2, 300, 35), 2, True),
-        ((1, 1100, 2), 1, False),
-    ],
-)
+@pytest.mark.parametrize(("shape", "directions", "padded", "dtype"), CONVOLUTIONS)
 def test_convolve(name, shape, directions, padded, dtype):
     tensors = randn(*shape, dtype=dtype), randn(directions, shape[2], shape[1]) / shape[1] ** 0.5
     given = masks(*shape[:2], padded, False)
@@ -51,8 +54,42 @@ def test_convolve_in_three_levels_and_in_parts(name, monkeypatch):
     monkeypatch.setattr(by_fft, "WORK_VALUES", 1)
     if name == "triton":
         monkeypatch.setattr("spirula.ops.gpu.convolution.WORK_BYTES", 1)
+        for size, value in {"FIRST": 2, "MIDDLE": 2, "LAST": 16, "LANES": 16}.items():
+            monkeypatch.setattr(f"spirula.ops.gpu.transform.{size}", value)
+    against_the_reference(name, ops.convolve, (randn(1, 50, 17), randn(2, 17, 50)), tolerance=1e-5)
+
+
+@BACKENDS
+@pytest.mark.filterwarnings("ignore:overflow")  # the interpreter's, in products that are masked
+@pytest.mark.parametrize(
+    ("loudness", "dtype", "tolerance"), [(1e30, torch.float32, 1e-4), (1e3, torch.bfloat16, 1e-2)]
+)
+def test_a_quiet_start_is_exact_on_its_own_scale(name, loudness, dtype, tolerance):
+    x, taps = randn(3, 60, 2), randn(1, 2, 60, dtype=torch.float64)
+    x[1, 20:] *= loudness
+    x[2, 40:] *= loudness
+
+    def start(x, taps):
+        return ops.convolve(x, taps)[:, :20]
+
+    results = []
+    for each in (name, "reference"):
+        inputs = x.to(dtype).requires_grad_(), taps.clone().requires_grad_()
+        with backend(each):
+            y = start(*inputs)
+        results.append([y, *torch.autograd.grad(y.float().square().sum(), inputs)])
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("shared", "order", "period"), [(3, 1, 2), (1, 20, 300), (3, 70, 72)])
+@NEEDS_TRITON
+def test_folded_kernel(shared, order, period, dtype):
+    a, b, h0 = (randn(*shape, dtype=torch.float64) for shape in ((shared, order), (3, order), (3,)))
+    tensors, tolerance = (a / (2 * order), b, h0), 1e-6 if dtype == torch.float32 else 1e-12
     against_the_reference(
-        name, ops.convolve, (randn(2, 4099, 1), randn(2, 1, 4099)), tolerance=1e-5
+        "triton", ops.folded_kernel, tensors, period, period - 1, dtype, tolerance=tolerance
     )
 
 
@@ -119,7 +156,10 @@ def test_a_layer_compiles_and_takes_autocast(name):
 
 @pytest.mark.parametrize("constraint", ["stable", "montel", "none"])
 def test_training_waits_for_the_device_only_to_check_for_blur(constraint, monkeypatch):
-    """A GPU raises when the host waits. Without one, tensors that hold no values do."""
+    """A GPU raises when the host waits. Without one, tensors that hold no values do.
+
+    Only the plain torch path makes that check on the host.
+    """
     monkeypatch.setattr("spirula.ops.blur.is_blurred", lambda *_: False)
     device = "cuda" if HAS_GPU else "meta"
     sizes = {"width": 16, "blocks": 1, "dropout": 0.1, "constraint": constraint}
@@ -156,24 +196,11 @@ def test_a_back_end_that_is_not_available_is_an_error(monkeypatch):
 
 
 def test_automatic_choice_keeps_to_what_was_seen(monkeypatch):
-    seen = verified.Seen("convolve", (9, 0), torch.bfloat16, (8, 1024, 256), (64, 4096, 1024))
-    monkeypatch.setattr(verified, "SEEN", (seen,))
+    monkeypatch.setattr(verified, "SEEN", {(9, 0): {"folded_kernel": lambda size: size[1] < 99}})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9 - device.index, 0))
-    right = {
-        "op": "convolve",
-        "device": torch.device("cuda:0"),
-        "dtype": torch.bfloat16,
-        "shape": (8, 2000, 512),
-    }
-    assert verified.is_verified(**right)
-    wrong = {
-        "op": "recur",
-        "device": torch.device("cuda:1"),
-        "dtype": torch.float32,
-        "shape": (8, 512, 512),
-    }
-    assert not any(verified.is_verified(**{**right, name: value}) for name, value in wrong.items())
-    assert (
-        dispatch.choose("convolve", [torch.empty(1, 1, 1, device="meta")], True)
-        is dispatch.Route.TORCH
-    )
+    assert verified.is_verified("folded_kernel", torch.device("cuda:0"), (8, 64))
+    assert not verified.is_verified("folded_kernel", torch.device("cuda:1"), (8, 64))
+    assert not verified.is_verified("folded_kernel", torch.device("cuda:0"), (8, 4096))
+    assert not verified.is_verified("recur", torch.device("cuda:0"), (8, 64))
+    unknown = torch.empty(1, 1, 1, device="meta")
+    assert dispatch.choose("convolve", [unknown], True) is dispatch.Route.TORCH

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near
+from helpers import assert_near, trained
 from modules import FUSED
-from test_gpu_ops import DEVICE, HAS_GPU
+from test_gpu_ops import DEVICE, HAS_GPU, NEEDS_TRITON
 from test_law import MODELS, inputs_for
 
-from spirula import Stream, backend
+from spirula import LanguageModel, Stream, backend, ops
 from spirula.compiler.targets.eager import Eager
 from spirula.stream import stream as module
 
@@ -31,6 +31,25 @@ def test_a_stream_is_forward(name, forced, monkeypatch):
         stream.select(np.array([2, 0, 1]))
         outputs.append(stream.chunk(x[[2, 0, 1], 70:])[[1, 2, 0]])
     assert_near(torch.cat(outputs, dim=1).cpu(), expected, 1e-4)
+
+
+@NEEDS_TRITON
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_step_is_a_few_kernels_and_takes_new_weights(rows, monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr(module, "make_runner", Eager)
+    sizes = {"width": 6, "blocks": 1, "state_size": 3}
+    old, new = (trained(LanguageModel(7, **sizes)).to(DEVICE).eval() for _ in range(2))
+    ids, stream = torch.randint(7, (rows, 4), device=DEVICE), Stream(old, rows)
+    launches, run_step = [], ops.run_step
+    monkeypatch.setattr(ops, "run_step", lambda *given: launches.append(run_step(*given)))
+    with backend("triton"):
+        stream.step(ids[:, 0])
+        assert len(launches) == {2: 9, 5: 8}[rows] * (1 + HAS_GPU)  # a GPU records them too
+        stream.update(new)
+        stream.reset()
+        outputs = [stream.step(x) for x in ids.T]
+    assert_near(torch.stack(outputs, dim=1), new(ids), 1e-5)
 
 
 @pytest.mark.parametrize("name", FUSED)

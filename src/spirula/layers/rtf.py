@@ -339,7 +339,7 @@ class RTF(Layer):
             return y
         if can_recur and x.dtype != torch.float64 and ops.has_values(x):
             return self._recur(x, lengths, reset)
-        taps = self._taps(x, lengths, reset, ops.wide_dtype(x.device))
+        taps = self._taps(x, lengths, reset, ops.taps_dtype(x))
         return ops.convolve(x, taps.unflatten(0, (-1, self.d_model)), lengths, reset)
 
     def _convolve_in_float32(

@@ -3,7 +3,7 @@
 from spirula.ops.bank import pooled_bank
 from spirula.ops.cpu.filter_costs import recurrence_is_faster
 from spirula.ops.cpu.runtime import Array
-from spirula.ops.dispatch import backend, has_values
+from spirula.ops.dispatch import backend, has_values, run_step
 from spirula.ops.equation import simulate_equation
 from spirula.ops.feedback import feed_back
 from spirula.ops.filters import (
@@ -27,7 +27,7 @@ from spirula.ops.filters import (
     state_fits_float32,
 )
 from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm, process_count
-from spirula.ops.precision import cast, wide_dtype, widen, working, working_dtype
+from spirula.ops.precision import cast, taps_dtype, wide_dtype, widen, working, working_dtype
 from spirula.ops.reference.bank import BankWeights
 from spirula.ops.reference.masks import ages, clear_padding, recent
 from spirula.ops.reference.snail import attend_apart, delayed
@@ -81,6 +81,7 @@ __all__ = [
     "recent",
     "recur",
     "recurrence_is_faster",
+    "run_step",
     "safe_in_float32",
     "short_convolution",
     "simulate_equation",
@@ -89,6 +90,7 @@ __all__ = [
     "stable_denominator",
     "stable_filter",
     "state_fits_float32",
+    "taps_dtype",
     "wide_dtype",
     "widen",
     "working",

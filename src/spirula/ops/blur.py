@@ -19,16 +19,16 @@ from spirula.ops.reference.masks import clear_padding
 
 HEAD = 16  # the first window, and the shortest
 GROWTH, PARTS = 4, 4  # windows grow by this factor, up to this part of the sequence
+ALONE = 16  # one channel is often quiet by chance, so its error may be this many times the law's
 
 
 def floors(dtype: torch.dtype) -> tuple[float, float]:
     """The least power of a window, as a share of the power that the rounding is relative to.
 
-    The first is for channels together, which is the law's measure. One channel alone is often
-    quiet by chance, so its floor is lower.
+    The first is for channels together, which is the law's measure. The second is for one alone.
     """
     rounding, law = (2.2e-16, 1e-9) if dtype == torch.float64 else (1.2e-7, 1e-4)
-    return GROWTH * (rounding / law) ** 2, (rounding / (16 * law)) ** 2
+    return GROWTH * (rounding / law) ** 2, (rounding / (ALONE * law)) ** 2
 
 
 def is_blurred(x: Tensor, taps: Tensor, y: Tensor, lengths: Tensor | None) -> bool:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from types import ModuleType
 from typing import Any, Literal, TypeVar, cast, get_args
 
 import torch
@@ -21,6 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Backend = Literal["auto", "reference", "torch", "triton"]
 
 _PLAIN = (Tensor, nn.Parameter)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 _forced: Backend = "auto"
 
 
@@ -51,7 +51,7 @@ def backend(name: Backend) -> Iterator[None]:
     """
     global _forced
     check_choice("backend", name, get_args(Backend))
-    if name == "triton" and not importlib.util.find_spec("triton"):
+    if name == "triton" and not _HAS_TRITON:
         raise SpirulaError("Triton is not installed. It comes with torch's CUDA builds for Linux.")
     if name == "triton" and not (torch.cuda.is_available() or _is_interpreted()):
         raise SpirulaError('The "triton" back end needs a CUDA GPU, and there is none here.')
@@ -98,13 +98,15 @@ def choose(op: str, arguments: Sequence[Any], has_triton: bool = False) -> Route
         return Route.TORCH
     if is_cpu:
         return Route.CPU
-    return (
-        Route.TRITON if has_triton and is_verified(op, x.device, x.dtype, x.shape) else Route.TORCH
-    )
+    takes_triton = has_triton and _HAS_TRITON and is_verified(op, x.device, x.shape)
+    return Route.TRITON if takes_triton else Route.TORCH
 
 
-def on_triton(module: str, like: ModuleType) -> dict[str, Any]:
-    """The `forward` and `backward` of a file in `gpu/`, which is imported when they are called."""
+def on_triton(module: str, like: object) -> dict[str, Any]:
+    """The `forward` and `backward` of a file in `gpu/`, which is imported when they are called.
+
+    `like` has functions of the same names and types.
+    """
 
     def lazy(name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(like, name))  # the compiler reads the arguments' types
@@ -114,6 +116,11 @@ def on_triton(module: str, like: ModuleType) -> dict[str, Any]:
         return call
 
     return {"forward": lazy("forward"), "backward": lazy("backward")}
+
+
+def run_step(*arguments: Any) -> None:
+    """Launch a program of `gpu/step.py`, for a stream whose route is Triton."""
+    importlib.import_module("spirula.ops.gpu.step").run(*arguments)
 
 
 def is_on_cpu(*arguments: Any) -> bool:

@@ -24,6 +24,7 @@ from spirula.ops.cpu import folded_numerator as squaring
 from spirula.ops.cpu import stable_filter as whole
 from spirula.ops.cpu.runtime import expect
 from spirula.ops.dispatch import Route, dispatched, is_on_cpu, make_autograd_op, on_triton, tuned
+from spirula.ops.gpu import signatures
 from spirula.ops.portable import convolution as by_fft
 from spirula.ops.portable import filters as portable
 from spirula.ops.precision import cast, widen, working
@@ -33,6 +34,8 @@ MONTEL_BOUND = 1 - 1e-4  # far enough from 1 to survive rounding to float32
 
 _MOST_STATE_GAIN = 512  # on a constant input, errors reach five roundings times this gain
 _MOST_STEPPED_UP, _MOST_RECURRED = 4096, 1024  # the orders that a Triton program's registers hold
+_LARGEST_INDEX = 2**31 - 1  # within a row, in Triton
+_LONGEST_TRANSFORM = 2**16  # in Triton, whose repair of a blurred prefix is quadratic
 
 
 def _kernels(
@@ -128,12 +131,35 @@ def state_fits_float32(b: Tensor, a: Tensor, span: float = math.inf) -> bool:
     return bool(((rounding / bottom.abs()).norm(dim=0) <= most * gain.norm(dim=0)).all())
 
 
-_folded_kernel = tuned(
+def _folded_like(
+    a: Tensor, b: Tensor, h0: Tensor, period: int, length: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    taps = b.new_empty((b.shape[0], length), dtype=dtype)
+    return taps, taps.new_empty((2, b.shape[0], period // 2 + 1, 2))
+
+
+_folded_kernel = dispatched(
     reference.folded_kernel,
-    folding.forward,
-    folding.backward,
-    differentiable=3,
-    outputs_like=lambda a, b, *rest: b.new_empty((b.shape[0], rest[2]), dtype=rest[3]),
+    {
+        Route.CPU: make_autograd_op(
+            "cpu",
+            reference.folded_kernel,
+            folding.forward,
+            folding.backward,
+            differentiable=3,
+            outputs_like=lambda *arguments: _folded_like(*arguments)[0],
+        ),
+        Route.TRITON: make_autograd_op(
+            "triton",
+            reference.folded_kernel,
+            **on_triton("folded_kernel", signatures.FoldedKernel),
+            differentiable=3,
+            outputs_like=_folded_like,
+            keeps=True,
+            saves_output=False,
+        ),
+    },
+    {Route.TRITON: lambda a, b, h0, period, *_: a.shape[1] * period <= _LARGEST_INDEX},
 )
 
 
@@ -219,20 +245,36 @@ def _guarded(family: str, *kernels: Any) -> Callable[..., Tensor]:
     )
 
 
+def _convolved_like(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    types = torch.float32, torch.int32, torch.int32
+    return _like_x(x), *(x.new_empty((x.shape[0], x.shape[2]), dtype=dtype) for dtype in types)
+
+
+def _fits_triton(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> bool:
+    is_small = x.shape[1] <= _LONGEST_TRANSFORM and 2 * x.shape[1] * x.shape[2] <= _LARGEST_INDEX
+    return reset is None and x.dtype != torch.float64 and is_small
+
+
 _on_cpu = _guarded("cpu", convolution.checked_forward, convolution.backward, convolution)
-_on_gpu = on_triton("convolution", convolution)
+_on_gpu = make_autograd_op(
+    "triton",
+    reference.convolve,
+    **on_triton("convolution", signatures.Convolution),
+    differentiable=2,
+    outputs_like=_convolved_like,
+    keeps=True,
+    saves_output=False,
+)
 _convolve = dispatched(
     reference.convolve,
     {
         Route.CPU: lambda x, *rest: _on_cpu(working(x), *rest),
         Route.TORCH: _guarded("torch", blur.checked(by_fft.forward), by_fft.backward, by_fft),
-        Route.TRITON: _guarded(
-            "triton", blur.checked(_on_gpu["forward"]), _on_gpu["backward"], by_fft
-        ),
+        Route.TRITON: _on_gpu,
     },
     {
         Route.TORCH: lambda x, taps, lengths, reset: reset is None,
-        Route.TRITON: lambda x, taps, lengths, reset: reset is None and x.dtype != torch.float64,
+        Route.TRITON: _fits_triton,
     },
 )
 

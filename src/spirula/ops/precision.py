@@ -22,6 +22,11 @@ def wide_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def taps_dtype(x: Tensor) -> torch.dtype:
+    """The type of taps for which every prefix of a convolution with x is exact on its own scale."""
+    return torch.float32 if x.dtype.itemsize == 2 and x.is_cuda else wide_dtype(x.device)
+
+
 def widen(x: Tensor) -> Tensor:
     return cast(x, wide_dtype(x.device))
 

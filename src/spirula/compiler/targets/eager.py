@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from spirula import ops
 from spirula.compiler import graph as nodes
 from spirula.compiler.graph import Array, Graph, Node, State, check_ids, id_limits, rest_state
+from spirula.compiler.targets import fused
 from spirula.layers import map_state
 from spirula.layers.state import leaves
 from spirula.ops.dispatch import Route, choose
@@ -25,17 +27,32 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
 class Eager:
     """A `Runner` for any node but a `Convolution`."""
 
-    _recorded: tuple[torch.cuda.CUDAGraph, list[Tensor], list[Tensor]] | None
+    _recorded: _Recording | None
 
     def __init__(self, graph: Graph, batch_size: int, device: torch.device) -> None:
         self._device, self._limits = device, id_limits(graph)
         self._is_replayable = not any(
             isinstance(n, nodes.Stepwise | nodes.Chunked) for n in graph.nodes
         )
-        self.update(graph)
+        self._graph = graph
+        with torch.inference_mode(False):
+            self._weights = {
+                node: {
+                    field.name: self._place(value)
+                    for field in fields(node)
+                    if isinstance(value := getattr(node, field.name), np.ndarray)
+                }
+                for node in graph.nodes
+            }
         self._layers = {
             name: node.layer
             for node, name in graph.names.items()
@@ -48,18 +65,15 @@ class Eager:
         self.set_state(state, batch_size)
 
     def update(self, graph: Graph) -> None:
-        self._graph, self._recorded = graph, None
-        self._weights = {
-            node: {
-                field.name: self._place(value)
-                for field in fields(node)
-                if isinstance(value := getattr(node, field.name), np.ndarray)
-            }
-            for node in graph.nodes
-        }
+        """The weights change in place, so that a recorded step goes on with the new ones."""
+        for old, new in zip(self._graph.nodes, graph.nodes, strict=True):
+            for name, weight in self._weights[old].items():
+                weight.copy_(torch.from_numpy(np.array(getattr(new, name))))
+        weights = [self._weights[node] for node in self._graph.nodes]
+        self._graph, self._weights = graph, dict(zip(graph.nodes, weights, strict=True))
 
     def _place(self, values: Array) -> Tensor:
-        tensor = torch.from_numpy(np.array(values))
+        tensor = torch.from_numpy(np.array(values, order="C"))
         return tensor.to(self._type(tensor.dtype)).to(self._device)
 
     def _type(self, dtype: torch.dtype) -> torch.dtype:
@@ -70,45 +84,54 @@ class Eager:
         x = inputs[0]
         self._make_room(x.shape[1])
         self._steps += x.shape[1]
-        is_step = x.shape[1] == 1 and x.is_cuda and self._is_replayable
-        if is_step and choose("replay", [x], True) is Route.TRITON:
-            return self._replay(inputs)
-        return self._run(inputs)
+        if x.shape[1] > 1 or choose("step", [x], True) is not Route.TRITON:
+            return self._run(inputs, fuses=False)
+        return self._replay(inputs) if x.is_cuda and self._is_replayable else self._run(inputs)
 
     def _replay(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self._recorded is None or [x.dtype for x in self._recorded[1]] != [
-            x.dtype for x in inputs
-        ]:
-            outputs = self._run(inputs)  # this also warms up
-            sources, graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
-            with (
-                torch.cuda.device(self._device),
-                torch.cuda.graph(graph, stream=torch.cuda.Stream(self._device)),
-            ):
-                self._recorded = graph, sources, self._run(sources)  # recording runs nothing
+        types = [x.dtype for x in inputs]
+        if self._recorded is None or [x.dtype for x in self._recorded.inputs] != types:
+            outputs, graph = self._run(inputs), torch.cuda.CUDAGraph()  # this also warms up
+            with torch.inference_mode(False), torch.cuda.device(self._device):
+                sources, queue = [x.clone() for x in inputs], torch.cuda.Stream()
+                with torch.cuda.graph(graph, stream=queue, capture_error_mode="thread_local"):
+                    targets = self._run(sources)  # recording runs nothing
+            self._recorded = _Recording(graph, sources, targets)
             return outputs
-        graph, sources, outputs = self._recorded
-        for source, x in zip(sources, inputs, strict=True):
+        for source, x in zip(self._recorded.inputs, inputs, strict=True):
             source.copy_(x)
-        graph.replay()
-        return [y.clone() for y in outputs]
+        self._recorded.graph.replay()
+        return [y.clone() for y in self._recorded.outputs]
 
-    def _run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values, shape = dict(zip(self._graph.inputs, inputs, strict=True)), inputs[0].shape[:2]
+    def _run(self, inputs: Sequence[Tensor], fuses: bool = True) -> list[Tensor]:
+        graph, first = self._graph, inputs[0]
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            if isinstance(node, nodes.Constant):
+                values[node] = self._weights[node]["value"].expand(*first.shape[:2], -1)
+        groups = [[node] for node in graph.nodes if node.inputs]
+        if fuses:
+            groups = fused.groups(graph.nodes, len(first))
+            wanted = {x for group in groups for n in group for x in n.inputs if x not in group}
+            wanted.update(graph.outputs)
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            for node in self._graph.nodes:
-                if isinstance(node, nodes.Constant):
-                    values[node] = self._weights[node]["value"].expand(*shape, -1)
-                elif node.inputs:
-                    # An input stays as it came, so that a cast of it rounds once.
-                    given = [
-                        values[x]
-                        if isinstance(node, nodes.Cast)
-                        else ops.cast(values[x], self._type(x.dtype))
-                        for x in node.inputs
-                    ]
-                    values[node] = self._apply(node, *given)
-        return [values[node] for node in self._graph.outputs]
+            for group in groups:
+                if fuses and fused.can_fuse(group[0], len(first)):
+                    values |= fused.run_group(group, values, wanted, self._tensors_of, first)
+                    continue
+                (node,) = group
+                # An input stays as it came, so that a cast of it rounds once.
+                given = [
+                    values[x]
+                    if isinstance(node, nodes.Cast)
+                    else ops.cast(values[x], self._type(x.dtype))
+                    for x in node.inputs
+                ]
+                values[node] = self._apply(node, *given)
+        return [values[node] for node in graph.outputs]
+
+    def _tensors_of(self, node: Node) -> dict[str, Tensor]:
+        return self._weights[node] | (self._state[self._graph.names[node]] if node.state else {})
 
     def _apply(self, node: Node, x: Tensor, *others: Tensor) -> Tensor:
         weights = self._weights[node]

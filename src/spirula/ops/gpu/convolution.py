@@ -1,7 +1,7 @@
 """The long convolution on tensor cores, as a product modulo x^n - i like the CPU's.
 
 The outer levels of the transform are passes through memory. The last level, the product with the
-taps and its inverse are one kernel, which holds its taps in registers for the whole batch.
+taps and its inverse are one kernel, which holds its taps in registers for a group of batch rows.
 """
 
 from collections.abc import Iterator
@@ -12,130 +12,196 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spirula.errors import SpirulaError
+from spirula.ops.gpu import repair
 from spirula.ops.gpu.launch import dense, launch
-from spirula.ops.gpu.transform import Edge, Plan, analyse, dot, make_plans, synthesise, through
+from spirula.ops.gpu.lines import Lines, measure, measure_finite, per_line
+from spirula.ops.gpu.transform import (
+    PEAK,
+    TINY,
+    Plan,
+    Spectrum,
+    analyse,
+    load_matrix,
+    make_plan,
+    synthesise,
+    times,
+)
 
-WORK_BYTES = 1 << 28  # of one spectrum; a larger batch goes in parts
-_SOUND = 2**31 - 1  # the fault of a line that has none
+WORK_BYTES = 1 << 28  # of one spectrum; more channels go in parts
+PROGRAMS = 1024
+_FEWEST_ROWS = 8  # in a group, as each group reads the taps and writes their gradient
 
 
 @triton.jit
-def _times(
-    a: tl.tensor, b: tl.tensor, x: tl.tensor, y: tl.tensor, PRECISION: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The matrix a + ib times x + iy."""
-    zero = tl.zeros(x.shape, tl.float32)
-    real = dot(b, -y.to(tl.float32), dot(a, x, zero, PRECISION), PRECISION)
-    return real, dot(a, y, dot(b, x, zero, PRECISION), PRECISION)
+def _split(values: tl.tensor, matrix: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """The real and imaginary parts of the last level's outputs."""
+    y = times(tl.load(values), matrix)
+    real, imaginary = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+    return real, imaginary
 
 
 @triton.jit
+def _join(values: tl.tensor, real: tl.tensor, imaginary: tl.tensor, matrix: tl.tuple) -> None:
+    GAIN: tl.constexpr = real.shape[1] ** -0.5
+    tl.store(values, times(tl.interleave(real, imaginary), matrix) * GAIN)
+
+
+@triton.jit(do_not_specialize=["rows", "group", "first_tile", "tiles", "blocks"])
 def _multiply(
-    spectrum: tl.tensor, other: tl.tensor, response: tl.tensor, dresponse: tl.tensor,
-    forward: tl.tensor, inverse: tl.tensor, batch: int, channels: int, plane: int,
-    RADIX: tl.constexpr, LANES: tl.constexpr, PRECISION: tl.constexpr,
+    values: tl.tensor, norms: tl.tensor, taps: tl.tensor, taps_norms: tl.tensor, high: tl.tensor,
+    low: tl.tensor, new_norms: tl.tensor, energies: tl.tensor, other: tl.tensor,
+    other_norms: tl.tensor, dtaps: tl.tensor, dtaps_norms: tl.tensor, rows: int, group: int,
+    channels: int, first_tile: int, tiles: int, blocks: int, RADIX: tl.constexpr,
+    LANES: tl.constexpr, DIRECTIONS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Filter `spectrum` in place. Given the input's, `other`, go backward into `dresponse`."""
-    tiles, steps = tl.cdiv(channels, LANES), tl.arange(0, RADIX)
-    block, lanes = tl.program_id(0) // tiles, tl.program_id(0) % tiles * LANES + tl.arange(0, LANES)
-    entries = (2 * block * RADIX + steps[:, None]) * RADIX + steps[None, :]
-    a, b = tl.load(forward + entries), tl.load(forward + entries + RADIX * RADIX)
-    c, d = tl.load(inverse + entries), tl.load(inverse + entries + RADIX * RADIX)
-    at, is_there = (
-        (block * RADIX + steps[:, None]) * channels + lanes[None, :],
-        (lanes < channels)[None, :],
+    """Filter `values` in place. Given the input's spectrum, `other`, go backward into `dtaps`.
+
+    The response of backward taps is the conjugate of what they would give forward.
+    """
+    program, terms = tl.program_id(0), tl.arange(0, 2 * RADIX)
+    tile, block = program % tiles, program // tiles % blocks
+    turn, channel = (
+        (program // tiles // blocks).to(tl.int64),
+        (first_tile + tile) * LANES + tl.arange(0, LANES),
     )
+    is_lane, root = channel < channels, tl.sqrt_rn(tl.cast(blocks * RADIX, tl.float32))
+    entries = (block * 2 * RADIX + terms[:, None]) * 2 * RADIX + terms[None, :]
+    matrix, inverse = load_matrix(high, low, entries), load_matrix(high, low, tl.trans(entries))
+    at = ((tile * blocks + block) * 2 * RADIX + terms[None, :]) * LANES + tl.arange(0, LANES)[
+        :, None
+    ]
+    stride = tl.cast(tiles * blocks, tl.int64) * (2 * RADIX * LANES)
+
+    gain, phase = _split(taps + at, matrix)
+    size = tl.load(taps_norms + channel, is_lane, 0.0)
+    if DIRECTIONS == 2:
+        u, v = _split(taps + stride + at, matrix)
+        behind = tl.load(taps_norms + channels + channel, is_lane, 0.0)
+        size += behind
+        share = (behind / tl.maximum(size, TINY))[:, None]
+        gain, phase = gain * (1 - share) + u * share, phase * (1 - share) - v * share
     gain, phase = (
-        tl.load(response + at, is_there, 0.0),
-        tl.load(response + plane + at, is_there, 0.0),
+        gain * (1 / (PEAK * RADIX)),
+        phase * ((1 if other is None else -1) / (PEAK * RADIX)),
     )
-    if other is not None:
-        phase = -phase
-        dgain, dphase = (
-            tl.load(dresponse + at, is_there, 0.0),
-            tl.load(dresponse + plane + at, is_there, 0.0),
-        )
-    for _ in range(batch):
-        x, y = tl.load(spectrum + at, is_there, 0.0), tl.load(spectrum + plane + at, is_there, 0.0)
-        x, y = _times(a, b, x, y, PRECISION)
+
+    dgain, dphase = tl.zeros((LANES, RADIX), tl.float32), tl.zeros((LANES, RADIX), tl.float32)
+    bound = tl.zeros((LANES,), tl.float32)
+    for row in tl.range(turn * group, tl.minimum(turn * group + group, rows), num_stages=STAGES):
+        norm = tl.load(norms + row * channels + channel, is_lane, 0.0)
+        tl.store(new_norms + row * channels + channel, norm * size * root, is_lane & (block == 0))
+        x, y = _split(values + row * stride + at, matrix)
         if other is not None:
-            u, v = tl.load(other + at, is_there, 0.0), tl.load(other + plane + at, is_there, 0.0)
-            u, v = _times(a, b, u, v, PRECISION)
-            dgain, dphase = dgain + x * u + y * v, dphase + y * u - x * v
-            other = other + plane + plane
-        x, y = _times(c, d, x * gain - y * phase, x * phase + y * gain, PRECISION)
-        tl.store(spectrum + at, x, is_there)
-        tl.store(spectrum + plane + at, y, is_there)
-        spectrum = spectrum + plane + plane
+            weight = norm * tl.load(other_norms + row * channels + channel, is_lane, 0.0)
+            u, v = _split(other + row * stride + at, matrix)
+            bound, weight = bound + weight, weight[:, None] * (1 / (PEAK * RADIX))
+            dgain, dphase = dgain + (x * u + y * v) * weight, dphase + (y * u - x * v) * weight
+        x, y = x * gain - y * phase, x * phase + y * gain
+        if energies is not None:
+            energy = tl.sum(x * x + y * y, 1) * (1 / (PEAK * PEAK))
+            tl.store(energies + (row * blocks + block) * channels + channel, energy, is_lane)
+        _join(values + row * stride + at, x, y, inverse)
+
     if other is not None:
-        tl.store(dresponse + at, dgain, is_there)
-        tl.store(dresponse + plane + at, dphase, is_there)
+        scale = 1 / tl.maximum(bound, TINY)[:, None]
+        for direction in tl.static_range(DIRECTIONS):
+            place = turn * DIRECTIONS + direction
+            tl.store(dtaps_norms + place * channels + channel, bound * root, is_lane & (block == 0))
+            _join(
+                dtaps + place * stride + at,
+                dgain * scale,
+                dphase * scale * (1 - 2 * direction),
+                inverse,
+            )
 
 
 def _filter(
-    spectrum: Tensor, response: Tensor, plan: Plan, other: Tensor | None = None,
-    dresponse: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    last, channels = plan.levels[-1], spectrum.shape[3]
-    lanes = 64 // plan.dtype.itemsize
+    spectrum: Spectrum, taps: Spectrum, plan: Plan, group: int, new_norms: Tensor,
+    energies: Tensor | None = None, other: Spectrum | None = None, dtaps: Spectrum | None = None,
+) -> Spectrum:  # fmt: skip
+    last, (rows, channels), tiles = plan.levels[-1], spectrum.norms.shape, spectrum.tiles
     launch(
-        *(_multiply, last.blocks * triton.cdiv(channels, lanes)),
-        *(spectrum, other, response, dresponse, last.forward, last.inverse),
-        *(len(spectrum), channels, plan.size * channels),
+        *(_multiply, triton.cdiv(rows, group) * last.blocks * len(tiles)),
+        *(*spectrum[:2], *taps[:2], last.high, last.low, new_norms, energies),
+        *((*other[:2], *dtaps[:2]) if other and dtaps else [None] * 4),
+        *(rows, group, channels, tiles.start, len(tiles), last.blocks),
         RADIX=last.radix,
-        LANES=lanes,
-        PRECISION=plan.precision,
-        num_warps=8 if last.radix > 16 else 4,
-        num_stages=2,
+        LANES=plan.lanes,
+        DIRECTIONS=len(taps.values),
+        STAGES=plan.stages,
+        num_warps=max(4, plan.lanes // 16),
     )
-    return spectrum
+    return spectrum._replace(norms=new_norms)
 
 
-def _response(taps: Tensor, plan: Plan) -> Tensor:
-    """As 1/x = -i x^(n-1), backward taps ride in the imaginary part, reversed."""
-    if (plan.size + 2 * plan.size // plan.levels[0].radix * 32) * taps.shape[1] > _SOUND:
-        raise SpirulaError('A row this large is past the Triton kernels. Use backend("torch").')
-    parts = F.pad(taps.mT * plan.size**0.5, (0, 0, 0, plan.size - taps.shape[2]))
-    behind = -parts[1].flip(0) if len(taps) == 2 else torch.zeros_like(parts[0])
-    return through(torch.stack([parts[0], behind])[None].contiguous(), plan, plan.levels)
+def _tiles_at_once(x: Tensor, plan: Plan) -> int:
+    most = WORK_BYTES // (len(x) * plan.size * 2 * plan.lanes * plan.dtype.itemsize)
+    return min(max(1, most), triton.cdiv(x.shape[2], plan.lanes))
 
 
-def _parts(
-    x: Tensor, lengths: Tensor | None, plan: Plan, both_ways: bool
-) -> Iterator[tuple[slice, Edge]]:
-    size = max(1, WORK_BYTES // (2 * plan.size * x.shape[2] * plan.dtype.itemsize))
-    x, lengths = x.contiguous(), dense(lengths)
-    faults = x.new_full((len(x), x.shape[2]), _SOUND, dtype=torch.int32)
-    for rows in (slice(first, first + size) for first in range(0, len(x), size)):
-        yield (
-            rows,
-            Edge(x[rows], None if lengths is None else lengths[rows], faults[rows], both_ways),
-        )
+def _parts(x: Tensor, plan: Plan) -> Iterator[range]:
+    tiles, size = range(triton.cdiv(x.shape[2], plan.lanes)), _tiles_at_once(x, plan)
+    return (tiles[first : first + size] for first in tiles[::size])
 
 
-def forward(x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None) -> Tensor:
-    plan, exact = make_plans(x.shape[1], x.dtype, x.device)
-    y, response = x.new_empty(x.shape), _response(taps, exact)
-    for rows, edge in _parts(x, lengths, plan, len(taps) == 2):
-        spectrum = _filter(analyse(edge._replace(finds_faults=True), plan), response, plan)
-        synthesise(spectrum, edge._replace(signal=y[rows], filler=torch.nan), plan)
-    return y
+def _rows_in_a_group(x: Tensor, plan: Plan) -> int:
+    groups = triton.cdiv(PROGRAMS, _tiles_at_once(x, plan) * plan.levels[-1].blocks)
+    return int(max(_FEWEST_ROWS, triton.cdiv(len(x), groups)))
+
+
+def _as_lines(taps: Tensor) -> Lines:
+    """The taps as a signal with a row for each direction, and step j at lag j."""
+    if len(taps) == 2:
+        taps = torch.stack([taps[0], F.pad(taps[1], (1, -1))])
+    return Lines(taps.mT.contiguous(), torch.linalg.vector_norm(taps, dim=2).float())
+
+
+def forward(
+    x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Beside y, it returns each line's norm, the steps that were repaired, and its end."""
+    plan, is_causal, lengths = make_plan(x), len(taps) == 1, dense(lengths)
+    lines, filters = measure_finite(x.contiguous(), lengths, not is_causal), _as_lines(taps)
+    y, norms, group = x.new_empty(x.shape), per_line(x), _rows_in_a_group(x, plan)
+    energies = norms.new_empty(len(x), plan.levels[-1].blocks, x.shape[2])
+    for tiles in _parts(x, plan):
+        spectra = analyse(lines, plan, tiles), analyse(filters, plan, tiles)
+        spectrum = _filter(*spectra, plan, group, norms, energies)
+        synthesise(spectrum, plan, y, lines.ends, lengths, torch.nan)
+        del spectra, spectrum
+    assert lines.ends is not None
+    if not is_causal:
+        return y, lines.norms, torch.zeros_like(lines.ends), lines.ends
+    blurred = repair.blurred_steps(Lines(y, norms, None, lines.ends), energies, plan.size)
+    repair.convolve(y, lines.signal, filters.signal, blurred, lines.ends)
+    return y, lines.norms, blurred, lines.ends
 
 
 def backward(
-    dy: Tensor, x: Tensor, taps: Tensor, lengths: Tensor | None, reset: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    plan, exact = make_plans(time := x.shape[1], x.dtype, x.device)
-    dx, response = x.new_empty(x.shape), _response(taps, exact)
-    dy, dresponse = dy.contiguous(), torch.zeros_like(response)
-    for rows, edge in _parts(x, lengths, plan, len(taps) == 2):
-        other = analyse(edge._replace(finds_faults=True), plan)
-        spectrum = _filter(
-            analyse(edge._replace(signal=dy[rows]), plan), response, plan, other, dresponse
+    dy: Tensor, norms: Tensor, blurred: Tensor, ends: Tensor, x: Tensor, taps: Tensor,
+    lengths: Tensor | None, reset: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    plan, lines = make_plan(x), Lines(x.contiguous(), norms, None, ends)
+    gradient, filters = measure(dy.contiguous(), blurred, ends), _as_lines(taps)
+    dx, dx_norms, group = x.new_empty(x.shape), per_line(x), _rows_in_a_group(x, plan)
+    shares = norms.new_empty(triton.cdiv(len(x), group) * len(taps), *x.shape[1:])
+    share_norms = per_line(shares)
+    for tiles in _parts(x, plan):
+        spectrum, response, other = (
+            analyse(part, plan, tiles) for part in (gradient, filters, lines)
         )
-        del other
-        synthesise(spectrum, edge._replace(signal=dx[rows]), plan)
-    ahead, behind = through(dresponse, exact, exact.levels, inverse=True)[0] * plan.size**0.5
-    dtaps = torch.stack([ahead[:time].T, -behind.flip(0)[:time].T][: len(taps)])
-    return dx, dtaps.contiguous()
+        share = Spectrum(
+            other.values.new_empty(len(shares), *other.values.shape[1:]), share_norms, tiles
+        )
+        spectrum = _filter(spectrum, response, plan, group, dx_norms, None, other, share)
+        del other, response
+        synthesise(spectrum, plan, dx, ends)
+        synthesise(share, plan, shares)
+        del spectrum, share
+    if len(taps) == 1:
+        repair.add_correlation(dx, gradient.signal, filters.signal, blurred, ends, 1)
+        repair.add_correlation(shares, gradient.signal, lines.signal, blurred, ends, group)
+    dtaps = shares if len(x) <= group else shares.unflatten(0, (-1, len(taps))).sum(0)
+    if len(taps) == 2:
+        dtaps = torch.stack([dtaps[0], F.pad(dtaps[1], (0, 0, -1, 1))])
+    return dx, taps.new_empty(taps.shape).copy_(dtaps.mT)

@@ -4,17 +4,21 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
-
-INTERPRETED = triton.knobs.runtime.interpret
 
 
 def launch(kernel: Any, programs: Any, *arguments: Any, **constants: Any) -> None:
-    """The first argument is a tensor, whose device runs the kernel."""
-    device = arguments[0].device
+    """The first argument is a tensor or a tuple of them, whose device runs the kernel."""
+    device = (arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]).device
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         kernel[(programs,)](*arguments, **constants)
+
+
+def shared_bytes(device: torch.device) -> int:
+    """The shared memory that a program may take. Triton's interpreter has no limit."""
+    if device.type != "cuda":
+        return 1 << 30
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:

@@ -15,6 +15,26 @@ _TILE_VALUES = 1024
 
 
 @triton.jit
+def load_filters(
+    b: tl.tensor, a: tl.tensor, places: tl.tensor, lanes: tl.tensor, channels: int,
+    ORDER: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    is_tile = (places < ORDER) & (lanes < channels)
+    direct = tl.load(b + lanes * (ORDER + 1), lanes < channels, 0.0)
+    forward = tl.load(b + lanes * (ORDER + 1) + ORDER - places, is_tile, 0.0)
+    return is_tile, direct, forward, tl.load(a + lanes * ORDER + ORDER - 1 - places, is_tile, 0.0)
+
+
+@triton.jit
+def advance(
+    x: tl.tensor, past: tl.tensor, direct: tl.tensor, forward: tl.tensor, feedback: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """One step's w and y."""
+    new = x.to(tl.float64) - tl.sum(feedback * past, 0, keep_dims=True)
+    return new, direct * new + tl.sum(forward * past, 0, keep_dims=True)
+
+
+@triton.jit
 def _begin(
     b: tl.tensor, a: tl.tensor, lengths: tl.tensor, time: int, channels: int,
     ORDER: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
@@ -22,12 +42,10 @@ def _begin(
     tiles, places = tl.cdiv(channels, LANES), tl.arange(0, SIZE)[:, None]
     row = (tl.program_id(0) // tiles).to(tl.int64)
     lanes = tl.program_id(0) % tiles * LANES + tl.arange(0, LANES)[None, :]
-    is_tile, length = (places < ORDER) & (lanes < channels), time
+    length = time
     if lengths is not None:
         length = tl.load(lengths + row).to(tl.int32)
-    direct = tl.load(b + lanes * (ORDER + 1), lanes < channels, 0.0)
-    forward = tl.load(b + lanes * (ORDER + 1) + ORDER - places, is_tile, 0.0)
-    feedback = tl.load(a + lanes * ORDER + ORDER - 1 - places, is_tile, 0.0)
+    is_tile, direct, forward, feedback = load_filters(b, a, places, lanes, channels, ORDER)
     return row, places, lanes, is_tile, length, direct, forward, feedback
 
 
@@ -48,11 +66,9 @@ def _recur(
         at = (row * time + t) * channels + lanes
         if reset is not None:
             past = tl.where(tl.load(reset + row * time + t), 0.0, past)
-        new = tl.load(x + at, is_lane, 0.0).to(tl.float64) - tl.sum(
-            feedback * past, 0, keep_dims=True
-        )
+        new, output = advance(tl.load(x + at, is_lane, 0.0), past, direct, forward, feedback)
         if w is None:
-            tl.store(y + at, direct * new + tl.sum(forward * past, 0, keep_dims=True), is_lane)
+            tl.store(y + at, output, is_lane)
         else:
             tl.store(w + (row * (ORDER + time) + ORDER + t) * channels + lanes, new, is_lane)
         past = tl.where(

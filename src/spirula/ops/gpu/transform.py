@@ -1,8 +1,11 @@
 """The transform modulo x^n - i as a few matrix products, and the tables for them.
 
 Splitting x^n - c into r factors x^(n/r) - c_k takes the r blocks of a polynomial to r sums of them,
-weighted by powers of c_k. With channels innermost, a block is contiguous memory, so each split is
-one product of a small constant matrix with the data as it lies. No twiddle pass and no transpose.
+weighted by powers of c_k. With channels innermost, each such level is one product of a small real
+matrix with the data as it lies. No twiddle pass and no transpose.
+
+Products are in float16, which has three more bits than bfloat16. Every level is unitary, so a line
+that is scaled to a norm of PEAK cannot overflow. Float32 goes as a high and a low float16 part.
 """
 
 import functools
@@ -15,198 +18,206 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spirula.ops.gpu.launch import INTERPRETED, launch
+from spirula.ops.gpu.launch import launch, shared_bytes
+from spirula.ops.gpu.lines import Lines
 
-_WIDEN = tl.constexpr(INTERPRETED)  # the interpreter cannot multiply bfloat16
-_MIDDLE, _COLUMNS = 32, 64
+PEAK, TINY = tl.constexpr(2.0**15), tl.constexpr(1e-33)
+PROGRAMS = 2048  # enough to fill a large GPU several times
+LAST, MIDDLE, FIRST = 32, 32, 128
+LANES, ROWS, MATRIX_BYTES, STAGES = 64, 64, 1 << 16, 3
+_ROOMY = 200 << 10  # bytes of shared memory, below which tiles and pipelines are smaller
 
 
 class Level(NamedTuple):
+    """A matrix has real and imaginary parts interleaved, and is padded to a power of two."""
+
     radix: int
     blocks: int  # how many polynomials it splits
-    forward: Tensor  # (blocks, 2, side, side): real and imaginary parts, padded to whole tiles
-    inverse: Tensor  # their conjugate transposes; every split is unitary
+    high: Tensor  # (blocks, inputs, outputs), without the factor that makes it unitary
+    low: Tensor | None  # what rounding to float16 took from it
 
 
 class Plan(NamedTuple):
     size: int
     levels: tuple[Level, ...]
     dtype: torch.dtype  # of values between levels
-    precision: str
+    lanes: int  # channels in a tile
+    stages: int  # of the loads' pipelines
 
 
-@functools.lru_cache(16)
-def _plan(
-    radices: tuple[int, ...], dtype: torch.dtype, precision: str, device: torch.device
-) -> Plan:
-    levels, turns = [], torch.full((1,), 0.25, dtype=torch.float64, device=device)
+class Spectrum(NamedTuple):
+    """Some tiles of channels, split by all levels but the last."""
+
+    values: Tensor  # (rows, tiles, size, 2, lanes)
+    norms: Tensor  # (rows, all channels): what PEAK stands for in each line
+    tiles: range
+
+
+@functools.lru_cache(32)
+def _levels(radices: tuple[int, ...], is_split: bool, device: torch.device) -> tuple[Level, ...]:
+    levels: list[Level] = []
+    turns = torch.full((1,), 0.25, dtype=torch.float64, device=device)
     for radix in radices:
-        steps, spare = torch.arange(radix, device=device), -radix % _tile(radix)
+        steps = torch.arange(radix, device=device)
+        spare = max(16, triton.next_power_of_2(radix)) - radix
         turns = (turns[:, None] + steps) / radix
-        angles = 2 * math.pi * turns[..., None] * steps
-        real, imaginary = (
-            F.pad(f(angles) * radix**-0.5, (0, spare, 0, spare)) for f in (torch.cos, torch.sin)
-        )
-        tables = (
-            torch.stack(parts, 1).to(dtype).contiguous()
-            for parts in ((real, imaginary), (real.mT, -imaginary.mT))
-        )
-        levels.append(Level(radix, len(turns), *tables))
+        angles = 2 * math.pi * steps[:, None] * turns[:, None]
+        cos, sin = (F.pad(f(angles), (0, spare, 0, spare)) for f in (torch.cos, torch.sin))
+        matrix = torch.stack([cos, sin], 3).flatten(2)
+        if levels:  # only the first level's input is real
+            matrix = torch.stack([matrix, torch.stack([-sin, cos], 3).flatten(2)], 2).flatten(1, 2)
+        high = matrix.half()
+        levels.append(Level(radix, len(turns), high, (matrix - high).half() if is_split else None))
         turns = turns.flatten()
-    return Plan(math.prod(radices), tuple(levels), dtype, precision)
+    return tuple(levels)
 
 
-def make_plans(time: int, dtype: torch.dtype, device: torch.device) -> tuple[Plan, Plan]:
-    """For signals of this type, and for their taps, which stay in float32."""
-    is_narrow = dtype == torch.bfloat16  # spectra would overflow float16, so it takes TF32
-    radices = [16 if time <= 256 else 64 if is_narrow and time > 1024 else 32]
-    while time > math.prod(radices) * (256 if is_narrow else 128):
-        radices.insert(0, _MIDDLE)
-    whole = (-(-time // math.prod(radices)), *radices)
-    # One TF32 product is good to 1e-3. Three, on high and low parts, are as good as float32.
-    precision = "tf32x3" if dtype == torch.float32 else "tf32"
-    taps = _plan(whole, torch.float32, precision, device)
-    return _plan(whole, dtype, precision, device) if is_narrow else taps, taps
-
-
-def _tile(radix: int) -> int:
-    return min(64, max(16, triton.next_power_of_2(radix)))
+def make_plan(x: Tensor) -> Plan:
+    time, is_split = x.shape[1], x.dtype == torch.float32
+    is_roomy = shared_bytes(x.device) >= _ROOMY
+    first, lanes, stages = (FIRST, LANES, STAGES) if is_roomy else (FIRST // 2, LANES // 2, 2)
+    later = [LAST]
+    while time > math.prod(later) * first:
+        later.insert(0, MIDDLE)
+    radices = triton.cdiv(time, math.prod(later)), *later
+    lanes = min(lanes, max(16, triton.next_power_of_2(x.shape[2])))
+    dtype = torch.float32 if is_split else torch.float16
+    return Plan(math.prod(radices), _levels(radices, is_split, x.device), dtype, lanes, stages)
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    b = b.to(a.dtype)
-    if _WIDEN:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision=PRECISION)
+def load_matrix(high: tl.tensor, low: tl.tensor, at: tl.tensor) -> tuple[tl.tensor, ...]:
+    if low is None:
+        return (tl.load(high + at),)
+    else:  # noqa: RET505
+        return tl.load(high + at), tl.load(low + at)
 
 
 @triton.jit
-def _split(
-    source: tl.tensor, target: tl.tensor, matrices: tl.tensor, lengths: tl.tensor,
-    faults: tl.tensor, time: int, channels: int, radix: int, blocks: int, width: int,
-    SIDE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
-    FROM_REAL: tl.constexpr, TO_REAL: tl.constexpr, FINDS_FAULTS: tl.constexpr,
-    BOTH_WAYS: tl.constexpr, FILLER: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
-    """One level, either way. Spectra are (batch, 2, blocks, radix, width).
-
-    `faults` (batch, channels) is each line's first step that is not finite. Steps that it reaches
-    are read as zeros and written as FILLER.
-    """
-    program, tiles = tl.program_id(0), tl.cdiv(width, COLUMNS)
-    rows = program % (SIDE // ROWS) * ROWS + tl.arange(0, ROWS)
-    program = program // (SIDE // ROWS)
-    columns = program % tiles * COLUMNS + tl.arange(0, COLUMNS)
-    block, row = program // tiles % blocks, (program // tiles // blocks).to(tl.int64)
-    plane, is_inside = blocks * radix * width, (columns < width)[None, :]
-    spectrum, signal = 2 * row * plane + block * radix * width, row * time * channels
-    end = time * channels  # places in a signal are counted flat
-    if lengths is not None:
-        end = tl.load(lengths + row).to(tl.int32) * channels
-    sound = tl.full((COLUMNS,), 2**31 - 1, tl.int32)
-    if faults is not None:
-        faults += row * channels + columns % channels
-        if not FINDS_FAULTS:
-            first = tl.load(faults)
-            sound = tl.where(first < sound, 0, sound) if BOTH_WAYS else first
-
-    real, imaginary = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, SIDE, DEPTH):
-        inner = start + tl.arange(0, DEPTH)
-        entries = matrices + (2 * block * SIDE + rows[:, None]) * SIDE + inner[None, :]
-        cosines, sines = tl.load(entries), tl.load(entries + SIDE * SIDE)
-        at, is_there = (
-            inner[:, None] * width + columns[None, :],
-            (inner < radix)[:, None] & is_inside,
-        )
-        if FROM_REAL:
-            x = tl.load(source + signal + at, is_there & (at < end), 0.0)
-            if FINDS_FAULTS:
-                is_finite = tl.abs(x.to(tl.float32)) < float("inf")
-                sound = tl.minimum(sound, tl.min(tl.where(is_finite, 2**31 - 1, at), 0))
-                x = tl.where(is_finite, x, 0.0)
-            elif faults is not None:
-                x = tl.where(at < sound[None, :], x, 0.0)
-        else:
-            x = tl.load(source + spectrum + at, is_there, 0.0)
-            y = tl.load(source + spectrum + plane + at, is_there, 0.0)
-            real = dot(sines, -y.to(tl.float32), real, PRECISION)
-            if not TO_REAL:
-                imaginary = dot(cosines, y, imaginary, PRECISION)
-        real = dot(cosines, x, real, PRECISION)
-        if not TO_REAL:
-            imaginary = dot(sines, x, imaginary, PRECISION)
-    if FINDS_FAULTS:
-        tl.atomic_min(faults, sound, sound < 2**31 - 1)
-
-    at, is_there = rows[:, None] * width + columns[None, :], (rows < radix)[:, None] & is_inside
-    if TO_REAL:
-        real = tl.where(at < end, tl.where(at < sound[None, :], real, FILLER), 0.0)
-        tl.store(target + signal + at, real, is_there & (at < time * channels))
+def times(x: tl.tensor, matrix: tl.tuple) -> tl.tensor:
+    high = x.to(tl.float16)
+    if len(matrix) == 1:
+        product = tl.dot(high, matrix[0])
     else:
-        tl.store(target + spectrum + at, real, is_there)
-        tl.store(target + spectrum + plane + at, imaginary, is_there)
+        small = tl.dot((x - high.to(tl.float32)).to(tl.float16), matrix[0])
+        product = tl.dot(high, matrix[0], tl.dot(high, matrix[1], small))
+    return product
 
 
-class Edge(NamedTuple):
-    """How a real signal meets the first level."""
+@triton.jit(do_not_specialize=["time", "first_tile", "tiles", "radix", "blocks", "width", "span"])
+def _level(
+    source: tl.tensor, target: tl.tensor, high: tl.tensor, low: tl.tensor, norms: tl.tensor,
+    starts: tl.tensor, ends: tl.tensor, lengths: tl.tensor, filler: float, time: int, channels: int,
+    first_tile: int, tiles: int, radix: int, blocks: int, width: int, span: int,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, PIECE: tl.constexpr, ROWS: tl.constexpr,
+    LANES: tl.constexpr, INVERSE: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """One level, either way. With `norms` it is the first, and has a real signal on one side.
 
-    signal: Tensor
-    lengths: Tensor | None
-    faults: Tensor
-    both_ways: bool
-    finds_faults: bool = False
-    filler: float = 0.0
+    A block is `radix` by `width` steps. A program keeps a piece of the block's matrix for a `span`
+    of those columns. The rows of its products are a few columns' lanes.
+    """
+    program, spans = tl.program_id(0), tl.cdiv(width, span)
+    inputs = tl.arange(0, INPUTS)
+    outputs = program % (OUTPUTS // PIECE) * PIECE + tl.arange(0, PIECE)
+    program = program // (OUTPUTS // PIECE)
+    tile, first = program % tiles, program // tiles % spans * span
+    block, row = (
+        program // tiles // spans % blocks,
+        (program // tiles // spans // blocks).to(tl.int64),
+    )
+    if INVERSE:
+        entries = outputs[None, :] * INPUTS + inputs[:, None]
+    else:
+        entries = inputs[:, None] * OUTPUTS + outputs[None, :]
+    matrix = load_matrix(high, low, block * INPUTS * OUTPUTS + entries)
+
+    columns, lanes = tl.arange(0, ROWS)[:, None] // LANES, tl.arange(0, ROWS)[:, None] % LANES
+    inputs, outputs = inputs[None, :], outputs[None, :]
+    spectrum = ((row * tiles + tile) * blocks + block) * radix * width * 2 * LANES
+    gain = 1 / tl.sqrt_rn(tl.cast(radix, tl.float32))
+    if norms is not None:
+        channel = (first_tile + tile) * LANES + tl.arange(0, ROWS) % LANES
+        line, is_lane, start, end, length = (
+            row * channels + channel,
+            channel < channels,
+            0,
+            time,
+            time,
+        )
+        norm = tl.load(norms + line, is_lane, 0.0)[:, None]
+        if starts is not None:
+            start = tl.load(starts + line, is_lane, 0)[:, None]
+        if ends is not None:
+            end = tl.load(ends + line, is_lane, 0)[:, None]
+        signal, is_lane = row * time * channels + channel[:, None], is_lane[:, None]
+        if lengths is not None:
+            length = tl.load(lengths + row).to(tl.int32)
+
+    for offset in tl.range(
+        first, tl.minimum(first + span, width), ROWS // LANES, num_stages=STAGES
+    ):
+        column = offset + columns
+        if norms is not None and not INVERSE:
+            t = inputs * width + column
+            x = tl.load(source + signal + t * channels, (t < time) & is_lane, 0.0).to(tl.float32)
+            x = tl.where((t >= start) & (t < end), x * (PEAK / tl.maximum(norm, TINY)), 0.0)
+        else:
+            at = ((inputs // 2 * width + column) * 2 + inputs % 2) * LANES + lanes
+            x = tl.load(source + spectrum + at, inputs // 2 < radix, 0.0)
+        y = times(x, matrix)
+        if norms is not None and INVERSE:
+            t = outputs * width + column
+            y = tl.where(t < end, y * (gain / PEAK * norm), tl.where(t < length, filler, 0.0))
+            tl.store(target + signal + t * channels, y, (t < time) & is_lane)
+        else:
+            at = ((outputs // 2 * width + column) * 2 + outputs % 2) * LANES + lanes
+            tl.store(target + spectrum + at, y * gain, outputs // 2 < radix)
 
 
 def _apply(
-    source: Tensor,
-    target: Tensor,
-    plan: Plan,
-    level: Level,
-    inverse: bool,
-    edge: Edge | None = None,
-) -> Tensor:
-    batch, channels, side = len(source), source.shape[-1], level.forward.shape[-1]
-    width, rows = plan.size // (level.blocks * level.radix) * channels, _tile(level.radix)
+    source: Tensor, target: Tensor, plan: Plan, level: Level, tiles: range, inverse: bool,
+    lines: Lines | None = None, lengths: Tensor | None = None, filler: float = 0.0,
+) -> Tensor:  # fmt: skip
+    inputs, outputs = level.high.shape[1:][:: -1 if inverse else 1]
+    piece = min(outputs, MATRIX_BYTES // (inputs * plan.dtype.itemsize))
+    width = plan.size // (level.blocks * level.radix)
+    programs, span = len(source) * len(tiles) * level.blocks * outputs // piece, width
+    while span * plan.lanes > ROWS and programs < (PROGRAMS if span > 8 else PROGRAMS // 8):
+        programs, span = 2 * programs, span // 2
     launch(
-        *(_split, batch * level.blocks * triton.cdiv(width, _COLUMNS) * (side // rows)),
-        *(source, target, level.inverse if inverse else level.forward),
-        *((edge.lengths, edge.faults, edge.signal.shape[1]) if edge else (None, None, 0)),
-        *(channels, level.radix, level.blocks, width),
-        SIDE=side,
-        ROWS=rows,
-        DEPTH=min(rows, 64 // source.new_empty(0, dtype=plan.dtype).element_size()),
-        COLUMNS=_COLUMNS,
-        FROM_REAL=bool(edge) and not inverse,
-        TO_REAL=bool(edge) and inverse,
-        FINDS_FAULTS=bool(edge and edge.finds_faults),
-        BOTH_WAYS=bool(edge and edge.both_ways),
-        FILLER=edge.filler if edge else 0.0,
-        PRECISION=plan.precision,
-        num_stages=2,
+        *(_level, programs, source, target, level.high, level.low),
+        *(lines[1:] if lines else [None] * 3),
+        *(lengths, filler, *(lines.signal.shape[1:] if lines else (0, 0))),
+        *(tiles.start, len(tiles), level.radix, level.blocks, width, span),
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        PIECE=piece,
+        ROWS=ROWS,
+        LANES=plan.lanes,
+        INVERSE=inverse,
+        STAGES=min(plan.stages, 1 + (1 << 16) // (ROWS * inputs * source.element_size())),
+        num_warps=ROWS // 16,
     )
     return target
 
 
-def through(
-    spectrum: Tensor, plan: Plan, levels: tuple[Level, ...], inverse: bool = False
-) -> Tensor:
-    """(batch, 2, size, channels), split by these levels or joined by them."""
-    for level in levels[:: -1 if inverse else 1]:
-        spectrum = _apply(spectrum, torch.empty_like(spectrum), plan, level, inverse)
-    return spectrum
+def analyse(lines: Lines, plan: Plan, tiles: range) -> Spectrum:
+    shape = len(lines.signal), len(tiles), plan.size, 2, plan.lanes
+    values = lines.signal.new_empty(shape, dtype=plan.dtype)
+    _apply(lines.signal, values, plan, plan.levels[0], tiles, False, lines)
+    for level in plan.levels[1:-1]:
+        values = _apply(values, torch.empty_like(values), plan, level, tiles, False)
+    return Spectrum(values, lines.norms, tiles)
 
 
-def analyse(edge: Edge, plan: Plan) -> Tensor:
-    """The signal, split by all levels but the last."""
-    x = edge.signal
-    spectrum = x.new_empty((len(x), 2, plan.size, x.shape[2]), dtype=plan.dtype)
-    return through(_apply(x, spectrum, plan, plan.levels[0], False, edge), plan, plan.levels[1:-1])
-
-
-def synthesise(spectrum: Tensor, edge: Edge, plan: Plan) -> None:
-    """Undo `analyse`, into the edge's signal."""
-    spectrum = through(spectrum, plan, plan.levels[1:-1], inverse=True)
-    _apply(spectrum, edge.signal, plan, plan.levels[0], True, edge)
+def synthesise(
+    spectrum: Spectrum, plan: Plan, signal: Tensor, ends: Tensor | None = None,
+    lengths: Tensor | None = None, filler: float = 0.0,
+) -> None:  # fmt: skip
+    """Undo `analyse`, into `signal`. A line is `filler` from its end, and zero in its padding."""
+    values, norms, tiles = spectrum
+    for level in plan.levels[-2:0:-1]:
+        values = _apply(values, torch.empty_like(values), plan, level, tiles, True)
+    lines = Lines(signal, norms, None, ends)
+    _apply(values, signal, plan, plan.levels[0], tiles, True, lines, lengths, filler)

@@ -3,28 +3,16 @@
 Automatic choice takes a kernel only there. Entries come from the table of `make gpu-check`.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 
-
-class Seen(NamedTuple):
-    op: str
-    capability: tuple[int, int]
-    dtype: torch.dtype
-    least: tuple[int, ...]  # of the first argument's shape, axis by axis
-    most: tuple[int, ...]
+# By compute capability and op, a test of the shape of the op's first argument.
+SEEN: dict[tuple[int, int], dict[str, Callable[[Sequence[int]], bool]]] = {}
 
 
-SEEN: tuple[Seen, ...] = ()
-
-
-def is_verified(op: str, device: torch.device, dtype: torch.dtype, shape: Sequence[int]) -> bool:
-    for seen in SEEN:
-        if (seen.op, seen.dtype) == (op, dtype) and device.type == "cuda":
-            bounds = zip(seen.least, shape, seen.most, strict=True)
-            is_within = all(least <= size <= most for least, size, most in bounds)
-            if is_within and torch.cuda.get_device_capability(device) == seen.capability:
-                return True
-    return False
+def is_verified(op: str, device: torch.device, shape: Sequence[int]) -> bool:
+    if device.type != "cuda" or not SEEN:
+        return False
+    tests = SEEN.get(torch.cuda.get_device_capability(device), {})
+    return op in tests and tests[op](shape)
