@@ -1,30 +1,32 @@
 """Tensor functions. Each has a plain reference, and tuned kernels that are tested against it."""
 
 from spirula.ops.bank import pooled_bank
+from spirula.ops.coefficients import (
+    can_square,
+    folded_kernel,
+    folded_numerator,
+    is_stable,
+    is_well_conditioned,
+    montel_denominator,
+    safe_in_float32,
+    stable_coefficients,
+    stable_denominator,
+    state_fits_float32,
+)
 from spirula.ops.cpu.filter_costs import recurrence_is_faster
 from spirula.ops.cpu.runtime import Array
 from spirula.ops.dispatch import backend, has_values, run_step
 from spirula.ops.equation import simulate_equation
 from spirula.ops.feedback import feed_back
 from spirula.ops.filters import (
-    can_square,
     convolve,
     convolve_unless_blurred,
     filter_from_rest,
-    folded_kernel,
-    folded_numerator,
     impulse_response,
-    is_stable,
-    is_well_conditioned,
     may_convolve_in_float32,
-    montel_denominator,
     recur,
-    safe_in_float32,
-    stable_coefficients,
     stable_convolve_unless_blurred,
-    stable_denominator,
     stable_filter,
-    state_fits_float32,
 )
 from spirula.ops.norms import batch_norm, frozen_batch_norm, layer_norm, process_count
 from spirula.ops.precision import cast, taps_dtype, wide_dtype, widen, working, working_dtype

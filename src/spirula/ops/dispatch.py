@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
+from types import ModuleType
 from typing import Any, Literal, TypeVar, cast, get_args
 
 import torch
@@ -18,6 +19,8 @@ from spirula.ops.gpu.verified import is_verified
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 Backend = Literal["auto", "reference", "torch", "triton"]
+
+LARGEST_TRITON_INDEX = 2**31 - 1  # within one row of a tensor
 
 _PLAIN = (Tensor, nn.Parameter)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -147,6 +150,17 @@ def dispatched(
         return (routes[route] if takes(route, arguments) else reference)(*arguments)
 
     return cast(Function, op)
+
+
+def kernel_routes(
+    plain: Callable[..., Any], cpu: ModuleType, **traits: Any
+) -> dict[Route, Callable[..., Any]]:
+    """An op's kernels, in the files of one name under `cpu/` and `gpu/`."""
+    triton = on_triton(cpu.__name__.split(".")[-1], cpu)
+    return {
+        Route.CPU: make_autograd_op("cpu", plain, cpu.forward, cpu.backward, **traits),
+        Route.TRITON: make_autograd_op("triton", plain, **triton, **traits),
+    }
 
 
 def tuned(
