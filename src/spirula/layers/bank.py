@@ -53,6 +53,8 @@ class FilterBank(Composite):
         self.kernels = _frozen(KERNELS, TAPS, channels)
         self.ramps = _frozen(KERNELS, 2, channels)
         self.head = nn.Linear((1 + self.intervals) * STATISTICS * channels, outputs)
+        if bidirectional:
+            return
         # A stream finds its first input as the running sum of the input times an impulse.
         self.difference, self.hold = FixedFilter(1, 1), FixedFilter(channels, 1)
         self.difference.b[:, 0], self.difference.b[:, 1] = 1, -1
@@ -78,9 +80,12 @@ class FilterBank(Composite):
 
     def label(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Return the head's output (batch, outputs) for whole sequences (batch, time, channels)."""
-        # In float32, so long a sum would depend on the other rows of the batch.
-        given = self.features(x, lengths), self.head.weight, self.head.bias
-        return ops.cast(F.linear(*map(ops.widen, given)), x.dtype)
+        features = self.features(x, lengths)
+        weight, bias = (ops.cast(w, features.dtype) for w in (self.head.weight, self.head.bias))
+        if not (features.is_cpu and len(features)):
+            return ops.cast(F.linear(features, weight, bias), x.dtype)
+        # One product would round so long a sum differently for each size of batch.
+        return ops.cast(torch.stack([bias.addmv(weight, row) for row in features]), x.dtype)
 
     def check_streamable(self) -> None:
         if self.bidirectional:
@@ -88,7 +93,7 @@ class FilterBank(Composite):
 
     def parts(self) -> list[Layer]:
         line = [self.band_pass, self.low_pass, *[self.all_pass] * (TAPS - 1)]
-        return [self.difference, self.hold, *line, self.mean]
+        return line if self.bidirectional else [self.difference, self.hold, *line, self.mean]
 
     def flow(self, x: Tensor, through: Through) -> Tensor:
         first = through(self.hold, x * through(self.difference, 0 * x[..., :1] + 1))
