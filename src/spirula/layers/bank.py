@@ -92,7 +92,7 @@ class FilterBank(Composite):
             raise SpirulaError("A bidirectional filter bank reads the future, so it cannot stream.")
 
     def parts(self) -> list[Layer]:
-        line = [self.band_pass, self.low_pass, *[self.all_pass] * (TAPS - 1)]
+        line: list[Layer] = [self.band_pass, self.low_pass, *[self.all_pass] * (TAPS - 1)]
         return line if self.bidirectional else [self.difference, self.hold, *line, self.mean]
 
     def flow(self, x: Tensor, through: Through) -> Tensor:

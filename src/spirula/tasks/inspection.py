@@ -78,7 +78,8 @@ def inspect_model(
             raise SpirulaError(f"A {type(found).__name__} cannot be shown on data.")
         facts, panels = _examine(found, layer)
         if not isinstance(model, nn.Module) and (metrics := Path(model) / METRICS).is_file():
-            panels.append(pictures.training_curve(_history(metrics)))
+            history = _history(metrics)  # a fit in closed form has one row, and no curve
+            panels += [pictures.training_curve(history)] if len(history) > 1 else []
         panels += [pictures.attention(*pair) for pair in _attention_maps(layer, scene.tokens)]
         if not panels and (response := _linear_response(layer, [])) is not None:
             panels.append(pictures.impulse_response(response[:, :8]))

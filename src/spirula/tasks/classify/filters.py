@@ -71,7 +71,7 @@ def draw_filters(
     sample = _sample(model, sequences, random)
     is_level = torch.from_numpy(reads == "level")
     centres = _quantiles(_points(sample, random).sort(0).values, random.uniform(0.1, 0.9, width))
-    model.embed.bias -= centres * is_level
+    model.embed.bias.sub_(centres * is_level)
     sample = [x - centres * is_level for x in sample]
     unbent = [layer.band_pass(x[None] - x[0])[0] + x[0] * is_level for x in sample]
     size = _nonzero(torch.cat([x.abs().mean(0, keepdim=True) for x in unbent]).mean(0))
