@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spirula.environments import Environment, Gym, ShardedRNG, TabularMDP, play
+from spirula.environments import Bandit, Environment, Gym, ShardedRNG, play
 from spirula.environments.base import Array, Outcome, play_randomly
 from spirula.tasks.policy.options import FitPolicy
 from spirula.tasks.stacks import check_step_size
@@ -51,7 +51,7 @@ def survey(environment: Environment, options: FitPolicy) -> Survey:
 def with_defaults(options: FitPolicy, environment: Environment, random: Survey) -> FitPolicy:
     """Fill in the options that are None. A resumed run keeps those that it began with."""
     is_gym = isinstance(environment, Gym)
-    defaults = _for_gym(environment, random) if is_gym else _for_paper(environment)
+    defaults = _for_gym(environment, random) if is_gym else _for_paper(environment, options)
     if options.resume and options.out and (earlier := last_recipe(options.out)):
         defaults = {name: earlier.get(name) for name in defaults}
     unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
@@ -69,8 +69,9 @@ def _trials_for(environment: Environment, length: int) -> int:
     return int(np.clip(steps // length // 8 * 8, 16, 512))
 
 
-def _for_paper(environment: Environment) -> Settings:
-    is_mdp = isinstance(environment, TabularMDP)
+def _for_paper(environment: Environment, options: FitPolicy) -> Settings:
+    # Only a critic that sees a bandit's task can tell at once what a pull has taught.
+    trusts_critic = isinstance(environment, Bandit) and not options.blind_critic
     return {
         "stack": "tally(16)" if environment.spaces.actions <= _MOST_TALLIED else "tc(32) mlp(64)",
         "critic_stack": "linear(16) tc(8) mlp(16)",
@@ -78,8 +79,7 @@ def _for_paper(environment: Environment) -> Settings:
         "passes": 1,
         "learning_rate": 0.01,
         "discount": 1.0,
-        # An action in a process pays off only when its state comes again.
-        "gae_lambda": 0.98 if is_mdp else 0.6,
+        "gae_lambda": 0.6 if trusts_critic else 0.98,
         "entropy": 0.005,
         "entropy_floor": 0.0,
     }
