@@ -40,7 +40,7 @@ def main(
     out: Path,
     device: str = "cpu",
     temporal: tuple[Literal["tc", "rtf"], ...] = ("tc", "rtf"),
-    embedding_minutes: float = 36,
+    embedding_minutes: tuple[float, ...] = (36,),
     snail_minutes: float = 1.5,
     split: Literal["val", "test"] = "test",
     episodes: int = 10_000,
@@ -49,6 +49,7 @@ def main(
     data: a folder with Omniglot's two zips, and the lists vinyals/{train,val,test}.txt.
     out: a folder for the models. If it has some, the run goes on from them.
     temporal: the blocks of each 20-way SNAIL to train. They share one embedding.
+    embedding_minutes: one run for each number, which starts from the embedding of the one before.
     """
     # Images are decoded once for all the fits. A fit turns its own, and the scored ones are turned.
     with ProcessPoolExecutor(3) as workers:
@@ -62,8 +63,12 @@ def main(
         say(f"Trained {name} on {device}: {last_figures(out / name)}")
         return model.to(device)
 
-    fit("embedding", embedding_share=1, minutes=embedding_minutes)
-    fixed = {"embedding": str(out / "embedding"), "embedding_share": 0, "minutes": snail_minutes}
+    embedding = None
+    for seed, minutes in enumerate(embedding_minutes):
+        name = f"embedding-{seed + 1}" if seed else "embedding"
+        fit(name, embedding=embedding, embedding_share=1, minutes=minutes, seed=seed)
+        embedding = str(out / name)
+    fixed = {"embedding": embedding, "embedding_share": 0, "minutes": snail_minutes}
     pool = None  # the models share their vectors too
     for blocks in temporal:
         model = fit(blocks, temporal=blocks, **fixed)
