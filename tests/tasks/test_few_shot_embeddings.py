@@ -134,7 +134,8 @@ def write_photos():
 
 
 def test_a_backbone_is_run_once_and_saved_by_name(monkeypatch, capsys):
-    def fetch(name, revision, **_):
+    def fetch(name, revision, **settings):
+        assert settings["use_kernels"] is settings["trust_remote_code"] is False
         if name != "maker/colours":
             raise OSError("no such repository")
         revisions.append(revision)

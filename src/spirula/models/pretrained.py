@@ -64,8 +64,10 @@ def open_backbone(name: str, revision: str | None) -> Backbone:
     given = {"revision": revision, "trust_remote_code": False}
     try:
         config = transformers.utils.cached_file(name, "config.json", revision=revision)
+        # By default, Transformers needs another package, with which it downloads and runs kernels.
+        safely = {"use_safetensors": True, "use_kernels": False}
         network, loading = transformers.AutoModel.from_pretrained(
-            name, **given, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            name, **given, **safely, dtype=torch.float32, output_loading_info=True
         )
         if not (images := getattr(network.config, "pretrained_cfg", None)):
             images = transformers.ImageProcessingMixin.get_image_processor_dict(name, **given)[0]
