@@ -13,12 +13,8 @@ from spirula.training.options import Optimizer, Training
 class FitPolicy(Training):
     """Train an agent with memory by proximal policy optimisation (PPO).
 
-    A trial is one or more episodes of one task, and the agent's memory lasts for a trial. Each
-    training step plays a batch of trials and learns from it.
-
-    On Gymnasium a default run has 400 training steps of about 4,096 environment steps: 1.6 million
-    in all. It takes fewer if trials end early, and more if they last over 256 steps. On bandit and
-    mdp it has 1,000 of about 12,800: 13 million in all. The progress line counts them.
+    A default run takes about 1.6 million environment steps on Gymnasium, and 13 million on bandit
+    and mdp.
     """
 
     everyday = ("episodes", "horizon", "pulls", "arms")
@@ -31,7 +27,8 @@ class FitPolicy(Training):
     arms: int | None = None
     """The number of arms in bandit. The default is 5."""
     episodes: int | None = None
-    """The number of episodes in a trial. The default is 10 for mdp, and 1 for Gymnasium."""
+    """The number of episodes of one task in a trial, for which the agent's memory lasts. The
+    default is 10 for mdp, and 1 for Gymnasium."""
     horizon: int | None = None
     """The most steps in a trial of a Gymnasium environment. The default is its time limit or, if
     it has none, 1,000 steps an episode."""
@@ -50,7 +47,8 @@ class FitPolicy(Training):
     """On bandit and mdp, learn from sampled rewards alone. Otherwise the critic and the advantage
     estimates use the hidden task, which lowers their noise. The actor never sees it."""
     trials: int | None = None
-    """The number of trials that each training step plays, shared among all processes."""
+    """The number of trials that each training step plays, shared among all processes. The default
+    is from 16 to 512: about 4,096 environment steps on Gymnasium, and 12,800 on bandit and mdp."""
     passes: int | None = None
     """The number of PPO epochs on each batch of trials. The default is 2 on Gymnasium, else 1."""
     minibatches: int = 4
