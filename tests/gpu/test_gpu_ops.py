@@ -82,6 +82,19 @@ def test_a_quiet_start_is_exact_on_its_own_scale(name, loudness, dtype, toleranc
         assert_near(actual, expected, tolerance)
 
 
+@BACKENDS
+def test_every_prefix_of_a_growing_output_obeys_the_law(name):
+    x, taps = (
+        randn(1, 256, 4) + 3,
+        (0.995 ** torch.arange(256.0).double()).repeat(1, 4, 1).to(DEVICE),
+    )
+    with backend("reference"):
+        expected = ops.convolve(x.double(), taps)
+    with backend(name):
+        error = ops.convolve(x, taps) - expected
+    assert (error.square().sum(2).cumsum(1) <= 1e-8 * expected.square().sum(2).cumsum(1)).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("shared", "order", "period"), [(3, 1, 2), (1, 20, 300), (3, 70, 72)])
 @NEEDS_TRITON

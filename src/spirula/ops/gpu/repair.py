@@ -14,8 +14,8 @@ from spirula.ops.blur import ALONE, HEAD
 from spirula.ops.gpu.launch import launch
 from spirula.ops.gpu.lines import Lines, per_line
 
-# The transform's rounding, over the error that a prefix may have.
-_FLOAT32_FLOOR, _HALF_FLOOR = 4e-7 / 1e-4, 5e-4 / 1e-2
+# The transform's rounding at an unlucky step, over the error that a prefix may have.
+_FLOAT32_FLOOR, _HALF_FLOOR = 2e-6 / 1e-4, 5e-4 / 1e-2
 _HEAD, _ALONE = tl.constexpr(HEAD), tl.constexpr(ALONE**2)
 _STEPS, _LANES = tl.constexpr(32), tl.constexpr(32)
 _PROGRAMS = 4096
