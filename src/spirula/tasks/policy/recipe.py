@@ -70,17 +70,26 @@ def _trials_for(environment: Environment, length: int) -> int:
 
 
 def _for_paper(environment: Environment, options: FitPolicy) -> Settings:
-    # Only a critic that sees a bandit's task can tell at once what a pull has taught.
-    trusts_critic = isinstance(environment, Bandit) and not options.blind_critic
+    is_bandit, is_small = (
+        isinstance(environment, Bandit),
+        environment.spaces.actions <= _MOST_TALLIED,
+    )
+    stack = options.stack or ("tally(16)" if is_small else "tc(32) mlp(64)")
+    if "tally" in stack.lower():
+        # Only a critic that sees a bandit's task can tell at once what a pull has taught.
+        smoothing = 0.6 if is_bandit and not options.blind_critic else 0.98
+        rate, entropy = 0.01, 0.005
+    else:  # blocks that must learn to count settle too early unless they explore for longer
+        rate, entropy, smoothing = (0.004, 0.05, 0.5) if is_bandit else (0.004, 0.03, 0.85)
     return {
-        "stack": "tally(16)" if environment.spaces.actions <= _MOST_TALLIED else "tc(32) mlp(64)",
+        "stack": stack,
         "critic_stack": "linear(16) tc(8) mlp(16)",
         "state_size": 1,
         "passes": 1,
-        "learning_rate": 0.01,
+        "learning_rate": rate,
         "discount": 1.0,
-        "gae_lambda": 0.6 if trusts_critic else 0.98,
-        "entropy": 0.005,
+        "gae_lambda": smoothing,
+        "entropy": entropy,
         "entropy_floor": 0.0,
     }
 
