@@ -18,7 +18,7 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 NEEDS_TRITON = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
 BACKENDS = pytest.mark.parametrize("name", ["torch", pytest.param("triton", marks=NEEDS_TRITON)])
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 1e-2}
+TOLERANCE = {torch.float32: 1e-5 if HAS_GPU else 1e-6, torch.float16: 3e-3, torch.bfloat16: 1e-2}
 CONVOLUTIONS = [
     ((1, 1, 1), 2, False, torch.float16),
     ((3, 97, 5), 1, True, torch.bfloat16),

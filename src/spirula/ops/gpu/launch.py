@@ -18,7 +18,8 @@ def shared_bytes(device: torch.device) -> int:
     """The shared memory that a program may take. Triton's interpreter has no limit."""
     if device.type != "cuda":
         return 1 << 30
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the field
+    return int(properties.shared_memory_per_block_optin)
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:

@@ -15,7 +15,7 @@ from spirula.ops.gpu.launch import launch
 from spirula.ops.gpu.lines import Lines, per_line
 
 # The transform's rounding at an unlucky step, over the error that a prefix may have.
-_FLOAT32_FLOOR, _HALF_FLOOR = 2e-6 / 1e-4, 5e-4 / 1e-2
+_FLOAT32_FLOOR, _HALF_FLOOR = 1e-6 / 1e-4, 5e-4 / 1e-2
 _HEAD, _ALONE = tl.constexpr(HEAD), tl.constexpr(ALONE**2)
 _STEPS, _LANES = tl.constexpr(32), tl.constexpr(32)
 _PROGRAMS = 4096

@@ -61,7 +61,7 @@ def _levels(radices: tuple[int, ...], is_split: bool, device: torch.device) -> t
         steps = torch.arange(radix, device=device)
         spare = max(16, triton.next_power_of_2(radix)) - radix
         turns = (turns[:, None] + steps) / radix
-        angles = 2 * math.pi * steps[:, None] * turns[:, None]
+        angles = 2 * math.pi * turns[:, None] * steps[:, None]
         cos, sin = (F.pad(f(angles), (0, spare, 0, spare)) for f in (torch.cos, torch.sin))
         matrix = torch.stack([cos, sin], 3).flatten(2)
         if levels:  # only the first level's input is real
