@@ -63,7 +63,7 @@ def empty(*shape, dtype=torch.float32):
 for module in (convolution, denominator, folded_kernel, lines, recurrence, repair, step, transform):
     module.launch = compile_launch
 transform.shared_bytes = lambda device: int(sys.argv[2])
-cases = [(torch.bfloat16, (2, 4096, 256), False), (torch.float32, (2, 2048, 256), True)]
+cases = [(torch.float32, (2, 4096 if TARGET.arch >= 90 else 2048, 256), True)]  # the largest tiles
 if "all" in sys.argv:
     shapes = (1, 1, 1), (2, 4096, 512), (2, 16_384, 256), (2, 65_536, 256), (3, 1000, 37)
     cases += itertools.product((torch.bfloat16, torch.float16, torch.float32), shapes, [False])

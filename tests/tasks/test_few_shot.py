@@ -14,6 +14,7 @@ from torch import nn
 from spirula import SNAIL, FewShotModel, Learner, SpirulaError, Stream, load
 from spirula.tasks import FitFewShot, evaluate_fewshot, fit_fewshot
 from spirula.tasks.few_shot.episodes import distort, draw_episodes
+from spirula.tasks.few_shot.matcher import MatcherTask
 
 
 def draw_classes(folder, classes, count, seed):
@@ -28,7 +29,15 @@ def draw_classes(folder, classes, count, seed):
 
 
 @pytest.fixture(scope="module")
-def fitted(tmp_path_factory):
+def _few_validations():
+    """They would take most of the time of these short fits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MatcherTask, "validations", 2)
+        yield
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory, _few_validations):
     folder = tmp_path_factory.mktemp("fewshot")
     draw_classes(folder / "train", [f"group{n % 2}/class{n}" for n in range(12)], 6, seed=0)
     draw_classes(folder / "new", ["=1+1", "b", "c"], 8, seed=1)
