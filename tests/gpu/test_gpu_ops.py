@@ -54,9 +54,10 @@ def test_convolve_in_three_levels_and_in_parts(name, monkeypatch):
     monkeypatch.setattr(by_fft, "WORK_VALUES", 1)
     if name == "triton":
         monkeypatch.setattr("spirula.ops.gpu.convolution.WORK_BYTES", 1)
+        monkeypatch.setattr("spirula.ops.gpu.convolution._FEWEST_ROWS", 1)
         for size, value in {"FIRST": 2, "MIDDLE": 2, "LAST": 16, "LANES": 16}.items():
             monkeypatch.setattr(f"spirula.ops.gpu.transform.{size}", value)
-    against_the_reference(name, ops.convolve, (randn(1, 50, 17), randn(2, 17, 50)), tolerance=1e-5)
+    against_the_reference(name, ops.convolve, (randn(2, 50, 17), randn(2, 17, 50)), tolerance=1e-5)
 
 
 @BACKENDS
@@ -64,7 +65,9 @@ def test_convolve_in_three_levels_and_in_parts(name, monkeypatch):
 @pytest.mark.parametrize(
     ("loudness", "dtype", "tolerance"), [(1e30, torch.float32, 1e-4), (1e3, torch.bfloat16, 1e-2)]
 )
-def test_a_quiet_start_is_exact_on_its_own_scale(name, loudness, dtype, tolerance):
+def test_a_quiet_start_is_exact_on_its_own_scale(name, loudness, dtype, tolerance, monkeypatch):
+    if name == "triton":  # so that the rows make two groups
+        monkeypatch.setattr("spirula.ops.gpu.convolution._FEWEST_ROWS", 2)
     x, taps = randn(3, 60, 2), randn(1, 2, 60, dtype=torch.float64)
     x[1, 20:] *= loudness
     x[2, 40:] *= loudness

@@ -28,7 +28,7 @@ from spirula.ops.gpu.transform import (
 )
 
 WORK_BYTES = 1 << 28  # of one spectrum; more channels go in parts
-PROGRAMS = 1024
+_PROGRAMS = 1024  # enough to fill a large GPU
 _FEWEST_ROWS = 8  # in a group, as each group reads the taps and writes their gradient
 
 
@@ -58,18 +58,14 @@ def _multiply(
 
     The response of backward taps is the conjugate of what they would give forward.
     """
-    program, terms = tl.program_id(0), tl.arange(0, 2 * RADIX)
+    program, terms, lanes = tl.program_id(0), tl.arange(0, 2 * RADIX), tl.arange(0, LANES)
     tile, block = program % tiles, program // tiles % blocks
-    turn, channel = (
-        (program // tiles // blocks).to(tl.int64),
-        (first_tile + tile) * LANES + tl.arange(0, LANES),
-    )
+    turn = (program // tiles // blocks).to(tl.int64)
+    channel = (first_tile + tile) * LANES + lanes
     is_lane, root = channel < channels, tl.sqrt_rn(tl.cast(blocks * RADIX, tl.float32))
     entries = (block * 2 * RADIX + terms[:, None]) * 2 * RADIX + terms[None, :]
     matrix, inverse = load_matrix(high, low, entries), load_matrix(high, low, tl.trans(entries))
-    at = ((tile * blocks + block) * 2 * RADIX + terms[None, :]) * LANES + tl.arange(0, LANES)[
-        :, None
-    ]
+    at = ((tile * blocks + block) * 2 * RADIX + terms[None, :]) * LANES + lanes[:, None]
     stride = tl.cast(tiles * blocks, tl.int64) * (2 * RADIX * LANES)
 
     gain, phase = _split(taps + at, matrix)
@@ -80,10 +76,8 @@ def _multiply(
         size += behind
         share = (behind / tl.maximum(size, TINY))[:, None]
         gain, phase = gain * (1 - share) + u * share, phase * (1 - share) - v * share
-    gain, phase = (
-        gain * (1 / (PEAK * RADIX)),
-        phase * ((1 if other is None else -1) / (PEAK * RADIX)),
-    )
+    gain = gain * (1 / (PEAK * RADIX))
+    phase = phase * ((1 if other is None else -1) / (PEAK * RADIX))
 
     dgain, dphase = tl.zeros((LANES, RADIX), tl.float32), tl.zeros((LANES, RADIX), tl.float32)
     bound = tl.zeros((LANES,), tl.float32)
@@ -129,7 +123,6 @@ def _filter(
         LANES=plan.lanes,
         DIRECTIONS=len(taps.values),
         STAGES=plan.stages,
-        num_warps=max(4, plan.lanes // 16),
     )
     return spectrum._replace(norms=new_norms)
 
@@ -145,7 +138,7 @@ def _parts(x: Tensor, plan: Plan) -> Iterator[range]:
 
 
 def _rows_in_a_group(x: Tensor, plan: Plan) -> int:
-    groups = triton.cdiv(PROGRAMS, _tiles_at_once(x, plan) * plan.levels[-1].blocks)
+    groups = triton.cdiv(_PROGRAMS, _tiles_at_once(x, plan) * plan.levels[-1].blocks)
     return int(max(_FEWEST_ROWS, triton.cdiv(len(x), groups)))
 
 

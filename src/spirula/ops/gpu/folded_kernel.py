@@ -92,10 +92,8 @@ def _sample_backward(
         db = tl.dot(y, sin, tl.dot(x, cos, db, out_dtype=tl.float64), out_dtype=tl.float64)
         da = tl.dot(-(x * u + y * v), cos, da, out_dtype=tl.float64)
         da = tl.dot(x * v - y * u, sin, da, out_dtype=tl.float64)
-    at, is_there = (
-        (2 * group * channels + rows) * order + terms,
-        (rows < channels) & (terms < order),
-    )
+    at = (2 * group * channels + rows) * order + terms
+    is_there = (rows < channels) & (terms < order)
     tl.store(shares + at, da, is_there)
     tl.store(shares + channels * order + at, db, is_there)
 

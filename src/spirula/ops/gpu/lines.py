@@ -9,6 +9,8 @@ from torch import Tensor
 
 from spirula.ops.gpu.launch import launch
 
+_TILE = {"STEPS": 128, "LANES": 32}
+
 
 class Lines(NamedTuple):
     """A signal (rows, time, channels), of which only the steps from `starts` to `ends` count.
@@ -49,11 +51,9 @@ def _measure(
     tiles = tl.cdiv(channels, LANES)
     row = (tl.program_id(0) // tiles).to(tl.int64)
     lanes = tl.program_id(0) % tiles * LANES + tl.arange(0, LANES)
-    signal, line, is_lane = (
-        signal + row * time * channels + lanes,
-        row * channels + lanes,
-        lanes < channels,
-    )
+    signal = signal + row * time * channels + lanes
+    line = row * channels + lanes
+    is_lane = lanes < channels
     start, end = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32) + time
     if lengths is not None:
         end = tl.minimum(end, tl.load(lengths + row).to(tl.int32))
@@ -71,13 +71,10 @@ def _measure(
     tl.store(norms + line, tl.sqrt(energy), is_lane)
 
 
-TILE = {"STEPS": 128, "LANES": 32, "num_warps": 4}
-
-
 def _run(lines: Lines, lengths: Tensor | None, **constants: bool) -> Lines:
     rows, time, channels = lines.signal.shape
-    programs = rows * triton.cdiv(channels, TILE["LANES"])
-    launch(_measure, programs, *lines, lengths, time, channels, **TILE, **constants)
+    programs = rows * triton.cdiv(channels, _TILE["LANES"])
+    launch(_measure, programs, *lines, lengths, time, channels, **_TILE, **constants)
     return lines
 
 

@@ -15,8 +15,7 @@ from torch import Tensor
 from spirula.ops.gpu.launch import launch
 from spirula.ops.gpu.recurrence import advance, load_filters
 
-LINEAR = {"LANES": 4, "num_warps": 4}
-DEPTH = tl.constexpr(1024)
+_DEPTH = tl.constexpr(1024)  # inputs that a linear map reads at a time
 
 # Triton's tuples hold no strings, so an instruction has its name's place here.
 _NAMES = "load store linear normalize delay filter add sub mul maximum sigmoid gelu".split()  # noqa: SIM905
@@ -49,7 +48,7 @@ def _map(NAME: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
 def _linear(
     x: tl.tensor, weights: tl.tensor, is_lane: tl.tensor, INPUTS: tl.constexpr
 ) -> tl.tensor:
-    SIZE: tl.constexpr = min(DEPTH, triton.next_power_of_2(INPUTS))
+    SIZE: tl.constexpr = min(_DEPTH, triton.next_power_of_2(INPUTS))
     total = tl.zeros((weights.shape[0], SIZE), tl.float32)
     for first in tl.range(0, INPUTS, SIZE, loop_unroll_factor=4):
         k = first + tl.arange(0, SIZE)[None, :]
@@ -135,7 +134,7 @@ def run(program: tuple[Any, ...], tensors: Sequence[Tensor], rows: int, width: i
     if "normalize" in names:
         tile = {"LANES": whole, "num_warps": min(16, max(1, whole // 256))}
     elif "linear" in names:
-        tile = LINEAR
+        tile = {"LANES": 4, "num_warps": 4}
     else:
         tile = {"LANES": min(whole, 8 if "filter" in names else 128), "num_warps": 4}
     programs = rows * triton.cdiv(width, tile["LANES"])

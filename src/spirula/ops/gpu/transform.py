@@ -23,8 +23,9 @@ from spirula.ops.gpu.lines import Lines
 
 PEAK, TINY = tl.constexpr(2.0**15), tl.constexpr(1e-33)
 PROGRAMS = 2048  # enough to fill a large GPU several times
-LAST, MIDDLE, FIRST = 32, 32, 128
-LANES, ROWS, MATRIX_BYTES, STAGES = 64, 64, 1 << 16, 3
+LAST, MIDDLE, FIRST = 32, 32, 128  # the levels' radices; the first may be smaller
+LANES, ROWS = 64, 64  # the most channels in a tile, and the rows of a product
+MATRIX_BYTES, STAGES = 1 << 16, 3  # of a program's matrix, and of its loads' pipeline
 _ROOMY = 200 << 10  # bytes of shared memory, below which tiles and pipelines are smaller
 
 
@@ -122,10 +123,8 @@ def _level(
     outputs = program % (OUTPUTS // PIECE) * PIECE + tl.arange(0, PIECE)
     program = program // (OUTPUTS // PIECE)
     tile, first = program % tiles, program // tiles % spans * span
-    block, row = (
-        program // tiles // spans % blocks,
-        (program // tiles // spans // blocks).to(tl.int64),
-    )
+    block = program // tiles // spans % blocks
+    row = (program // tiles // spans // blocks).to(tl.int64)
     if INVERSE:
         entries = outputs[None, :] * INPUTS + inputs[:, None]
     else:
@@ -138,13 +137,11 @@ def _level(
     gain = 1 / tl.sqrt_rn(tl.cast(radix, tl.float32))
     if norms is not None:
         channel = (first_tile + tile) * LANES + tl.arange(0, ROWS) % LANES
-        line, is_lane, start, end, length = (
-            row * channels + channel,
-            channel < channels,
-            0,
-            time,
-            time,
-        )
+        line = row * channels + channel
+        is_lane = channel < channels
+        start = 0
+        end = time
+        length = time
         norm = tl.load(norms + line, is_lane, 0.0)[:, None]
         if starts is not None:
             start = tl.load(starts + line, is_lane, 0)[:, None]
